@@ -41,33 +41,3 @@ impl Sub for Moment {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 }
-
-/// Reads a duration such as `1m 30s`.
-pub fn parse_duration(text: &str) -> Result<Duration, humantime::DurationError> {
-    // humantime can panic on a sum that is just above the longest duration. None of these can be.
-    let mut numbers = text.split(|c: char| !c.is_ascii_digit() && !c.is_whitespace());
-    if text.len() > 100 || numbers.any(|number| number.trim().len() > 9) {
-        return Err(humantime::DurationError::NumberOverflow);
-    }
-    humantime::parse_duration(text)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn durations_are_read_as_people_write_them_and_absurd_ones_refused() {
-        for text in ["90s", "90 s", "1m30s", "1.5m", "90000ms"] {
-            assert_eq!(parse_duration(text), Ok(Duration::from_secs(90)), "{text}");
-        }
-        for text in [
-            "18446744073709551615s 1000ms",
-            "18446744 073709551 615s 1000ms",
-            "90",
-            "",
-        ] {
-            assert!(parse_duration(text).is_err(), "{text}");
-        }
-    }
-}

@@ -20,6 +20,7 @@
 
 mod backend;
 mod clock;
+mod duration;
 mod error;
 mod lock;
 mod locks;
@@ -125,7 +126,7 @@ pub mod __private {
     use std::fmt::Display;
 
     use crate::LockRequest;
-    pub use crate::clock::parse_duration;
+    pub use crate::duration::parse_duration;
     pub use crate::observe::Site;
     pub use crate::update::private::*;
 

@@ -7,6 +7,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use zookeeper_client::{self as zk, Connector};
 
+use crate::duration::parse_duration;
 use crate::store::{StoreError, StoreUrl};
 
 const DEFAULT_PORT: u16 = 2181;
@@ -27,7 +28,7 @@ impl Config {
         let session_timeout = url
             .take_parsed("session_timeout", "from 1s to 1h, such as 20s", |text| {
                 let allowed = Duration::from_secs(1)..=Duration::from_secs(3600);
-                let duration = crate::clock::parse_duration(text).ok();
+                let duration = parse_duration(text).ok();
                 duration.filter(|duration| allowed.contains(duration))
             })?
             .unwrap_or(DEFAULT_SESSION_TIMEOUT);
