@@ -64,8 +64,7 @@ impl Folders {
 /// Deletes those that are ours and empty. The server sweeps any that this misses, but only so many
 /// in a minute.
 async fn delete_empty(link: &Link, folders: Vec<String>) {
-    let pairs: Vec<_> = folders.iter().map(|path| (&**path, &**path)).collect();
-    let views = link.view(&pairs).await;
+    let views = link.view_each(&folders).await;
     let empty = folders.into_iter().zip(views).filter(|(_, view)| {
         matches!(view, Ok(Some(view)) if view.children.is_empty() && view.data == OUR_FOLDER)
     });

@@ -63,8 +63,7 @@ async fn limited<T>(page: impl Future<Output = T>) -> Result<T, StoreError> {
 
 /// Reads nodes. One that has gone meanwhile is `None`.
 async fn views(link: &Link, paths: &[String]) -> Result<Vec<Option<View>>, StoreError> {
-    let pairs: Vec<_> = paths.iter().map(|path| (&**path, &**path)).collect();
-    let views: Result<_, _> = link.view(&pairs).await.into_iter().collect();
+    let views: Result<_, _> = link.view_each(paths).await.into_iter().collect();
     views.map_err(|error| link.explain(error))
 }
 

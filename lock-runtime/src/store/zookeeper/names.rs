@@ -244,6 +244,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(crate::seeded(1000))]
+
         #[test]
         fn every_key_comes_back_from_a_legal_name(key in prop::collection::vec(any::<char>(), 1..40)) {
             let key = String::from_iter(key);

@@ -146,7 +146,13 @@ impl Link {
         Ok(results)
     }
 
-    /// Reads each pair of a folder and a node, which may be the folder itself.
+    /// Reads each node with its own children.
+    pub async fn view_each(&self, paths: &[String]) -> Vec<Found<View>> {
+        let pairs: Vec<_> = paths.iter().map(|path| (&**path, &**path)).collect();
+        self.view(&pairs).await
+    }
+
+    /// Reads each pair of a folder and a node.
     pub async fn view(&self, pairs: &[(&str, &str)]) -> Vec<Found<View>> {
         let longest = pairs.iter().map(|(folder, node)| folder.len() + node.len());
         let per_request = MAX_REQUEST_BYTES / (longest.max().unwrap_or(0) + STEP_OVERHEAD);
