@@ -210,7 +210,7 @@ mod tests {
 
     #[test]
     fn the_length_limit_counts_an_escaped_brace_once() {
-        assert!(Template::parse(&"{{".repeat(MAX_KEY_BYTES)).is_ok());
-        assert!(Template::parse(&"{{".repeat(MAX_KEY_BYTES + 1)).is_err());
+        assert!(Template::parse(&"{{".repeat(1024)).is_ok());
+        assert!(Template::parse(&"{{".repeat(1025)).is_err());
     }
 }

@@ -46,6 +46,8 @@ const CONTRADICTIONS: [(&str, &str, &str); 5] = [
     ),
 ];
 
+// The runtime has the same limits, for values that are not literals. `tests/tests/forms/limits.rs`
+// holds the two equal.
 const TTL: Bounds = Bounds {
     least: Duration::from_millis(100),
     most: Duration::from_hours(30 * 24),

@@ -5,6 +5,7 @@
 
 mod functions;
 mod keys;
+mod limits;
 mod options;
 mod traits;
 
