@@ -1,5 +1,7 @@
 //! The attributes and derive of `lock-runtime`, which re-exports and documents them.
 
+#![warn(missing_docs)]
+
 mod arguments;
 mod duration;
 mod fallback;
@@ -15,18 +17,25 @@ mod versioned;
 
 use proc_macro::TokenStream;
 
-// Each macro is documented where it is re-exported, so that its examples run.
+// Each macro is documented where it is re-exported, so that its examples run. Rustdoc appends these
+// comments there, and their empty first line starts a paragraph.
 
+///
+/// Import it as `lock_runtime::distributed_lock`.
 #[proc_macro_attribute]
 pub fn distributed_lock(options: TokenStream, item: TokenStream) -> TokenStream {
     lock::expand(options.into(), item.into()).into()
 }
 
+///
+/// Import it as `lock_runtime::optimistic_update`.
 #[proc_macro_attribute]
 pub fn optimistic_update(options: TokenStream, item: TokenStream) -> TokenStream {
     update::expand(options.into(), item.into()).into()
 }
 
+///
+/// Import it as `lock_runtime::Versioned`.
 #[proc_macro_derive(Versioned, attributes(versioned, sqlx))]
 pub fn derive_versioned(item: TokenStream) -> TokenStream {
     versioned::expand(item.into()).into()
