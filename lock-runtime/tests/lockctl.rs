@@ -1,9 +1,11 @@
 //! `lockctl` as a real process, on a SQLite store.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use lock_runtime::Locks;
+use nix::pty::openpty;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
@@ -175,6 +177,33 @@ fn list_shows_holders_and_sends_no_control_codes() {
     let json: Value = serde_json::from_str(&json).unwrap();
     assert_eq!(json[1]["key"], key);
     assert_eq!(json[1]["holders"][0]["token"], guard.token().to_string());
+}
+
+#[test]
+fn list_names_a_running_program_but_not_its_arguments() {
+    let store = Store::new();
+    let running = store.start("echo hunter2; sleep 20");
+    let json = store.lockctl(&["list", "--json"]).out;
+    running.signal(Signal::SIGTERM);
+    running.finish();
+    assert!(json.contains(r#""function":"lockctl:sh""#), "{json}");
+    assert!(!json.contains("hunter2"), "{json}");
+}
+
+#[test]
+fn finding_nothing_points_a_person_to_the_namespace() {
+    let store = Store::new();
+    assert!(store.lockctl(&["revoke", "k"]).err.contains("--namespace"));
+    assert_eq!(store.lockctl(&["list"]).err, "");
+
+    let terminal = openpty(None, None).unwrap();
+    let mut list = store.command(&["list"]);
+    assert_eq!(finish(list.stderr(terminal.slave)).status, 0);
+    drop(list);
+    let mut screen = BufReader::new(File::from(terminal.master));
+    let mut advice = String::new();
+    screen.read_line(&mut advice).unwrap();
+    assert!(advice.contains("--namespace"), "{advice}");
 }
 
 #[test]

@@ -9,11 +9,14 @@ use lock_runtime::store::StoreError;
 
 use crate::list::printable;
 
+/// In the wrong namespace, a stuck lock looks like none.
+pub const NAMESPACE_ADVICE: &str = "--namespace must be the application's, and is no part of a key";
+
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
     #[error("give the store's URL with --url, or in LOCK_URL")]
     NoUrl,
-    #[error("{0:?} has no holder that can be revoked")]
+    #[error("{0:?} has no holder that can be revoked; {NAMESPACE_ADVICE}")]
     NothingToRevoke(String),
     #[error("cannot run {program:?}: {source}")]
     Start {

@@ -5,14 +5,14 @@ mod job;
 mod list;
 mod run;
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
 use lock_runtime::Locks;
 use lock_runtime::store::Dialect;
 
-use crate::failure::Failure;
+use crate::failure::{Failure, NAMESPACE_ADVICE};
 
 const BACKEND: &str = "store";
 
@@ -77,6 +77,9 @@ async fn execute(Cli { store, command }: Cli) -> Result<ExitCode, Failure> {
         Command::List { prefix, json } => {
             let locks = store.connect().await?;
             let listed = locks.list(BACKEND, &prefix.unwrap_or_default()).await?;
+            if listed.is_empty() && io::stderr().is_terminal() {
+                eprintln!("lockctl: no locks found; {NAMESPACE_ADVICE}");
+            }
             if json {
                 list::json(&listed)
             } else {

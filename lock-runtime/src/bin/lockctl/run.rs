@@ -2,11 +2,12 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::{ExitCode, ExitStatus};
 use std::time::Duration;
 
 use clap::Args;
-use lock_runtime::__private::parse_duration;
+use lock_runtime::__private::{Site, lock, parse_duration};
 use lock_runtime::{Lease, LockRequest, Locks};
 use tokio::process::Command;
 
@@ -67,7 +68,7 @@ pub async fn run(locks: &Locks, args: RunArgs) -> Result<ExitCode, Failure> {
 
 impl RunArgs {
     fn request(&self, locks: &Locks) -> LockRequest {
-        let mut request = locks.lock(&self.key).renew();
+        let mut request = lock(self.site(), &self.key).locks(locks).renew();
         request = self.wait.into_iter().fold(request, LockRequest::wait);
         request = self.ttl.into_iter().fold(request, LockRequest::ttl);
         request = self.permits.into_iter().fold(request, LockRequest::permits);
@@ -84,6 +85,15 @@ impl RunArgs {
         } else {
             request
         }
+    }
+
+    /// Names the program in listings. Its arguments may hold secrets, and stay out.
+    fn site(&self) -> &'static Site {
+        let program = Path::new(&self.command[0]).file_name().unwrap_or_default();
+        Box::leak(Box::new(Site {
+            function: format!("lockctl:{}", program.display()).leak(),
+            template: "",
+        }))
     }
 
     /// Cancelling this kills the command.
