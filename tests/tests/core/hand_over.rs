@@ -6,9 +6,10 @@ use futures_util::future::join_all;
 use futures_util::poll;
 use lock_runtime::LockError;
 use lock_runtime::store::Operation;
+use lock_tests::{eventually, soon};
 use tokio::sync::Barrier;
 
-use crate::support::{NOW, Remote, client, ms, soon, until, until_waiters};
+use crate::support::{NOW, Remote, client, ms, until_waiters};
 
 #[tokio::test]
 async fn an_uncontended_call_is_one_acquire_and_one_release() {
@@ -57,12 +58,12 @@ async fn a_busy_process_lets_another_in() {
         }
     }));
     let visit = async {
-        until(async || store.acquires() > 0).await;
+        eventually("the crowd has begun", async || store.acquires() > 0).await;
         other.lock("k").run(async {}).await
     };
     tokio::select! {
         _ = crowd => unreachable!(),
-        visit = soon(visit) => visit.unwrap(),
+        visit = soon("the other is let in", visit) => visit.unwrap(),
     }
 }
 
@@ -93,8 +94,10 @@ async fn readers_that_waited_together_share_one_entry() {
         until_waiters(&writer, "k", 1).await;
         writing.release().await.unwrap();
     };
-    let (reads, ()) =
-        soon(async { tokio::join!(join_all((0..100).map(|_| read())), release) }).await;
+    let (reads, ()) = soon("all have read", async {
+        tokio::join!(join_all((0..100).map(|_| read())), release)
+    })
+    .await;
     assert!(reads.iter().all(Result::is_ok));
     assert_eq!(
         store.count(|operation| matches!(operation, Operation::Release)),
@@ -120,10 +123,15 @@ async fn a_process_keeps_its_place_when_its_first_caller_leaves() {
 
     drop(first);
     held.release().await.unwrap();
-    let second = soon(second).await.unwrap();
+    let second = soon("the second caller enters", second).await.unwrap();
     assert!(second.remaining() <= ms(9000));
     drop(second);
-    drop(soon(later).await.unwrap().unwrap());
+    drop(
+        soon("the later process enters", later)
+            .await
+            .unwrap()
+            .unwrap(),
+    );
 }
 
 #[tokio::test]

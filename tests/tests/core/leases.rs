@@ -3,9 +3,10 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Instant;
 
 use lock_runtime::{LockError, MemoryStore, OnLost};
+use lock_tests::soon;
 use tokio::time::sleep;
 
-use crate::support::{NOW, client, is_free, ms, soon, two_clients, until_waiters};
+use crate::support::{LONG, NOW, client, is_free, ms, two_clients, until_waiters};
 
 #[tokio::test]
 async fn a_body_is_not_polled_after_its_lease_even_if_it_is_ready() {
@@ -49,7 +50,7 @@ async fn hold_at_most_ends_a_renewed_hold() {
     let (locks, other) = two_clients().await;
     let started = Instant::now();
     let request = locks.lock("k").ttl(ms(900)).renew().hold_at_most(ms(2000));
-    let outcome = soon(request.run(pending::<()>())).await;
+    let outcome = soon("the limit is reached", request.run(pending::<()>())).await;
     assert!(matches!(outcome, Err(LockError::Lost { .. })));
     assert!(started.elapsed() >= ms(2000));
     assert!(is_free(&other, "k").await);
@@ -59,27 +60,32 @@ async fn hold_at_most_ends_a_renewed_hold() {
 async fn an_expired_key_cancels_the_body_unless_it_must_finish() {
     let store = MemoryStore::new();
     let locks = client(&store).await;
-    let ttl = ms(600_000);
-    let cancelled = locks.lock("k").ttl(ttl).run(async {
+    let cancelled = locks.lock("k").ttl(LONG).run(async {
         store.expire("k");
         pending::<()>().await;
     });
-    assert!(matches!(soon(cancelled).await, Err(LockError::Lost { .. })));
+    assert!(matches!(
+        soon("the body is cancelled", cancelled).await,
+        Err(LockError::Lost { .. })
+    ));
 
-    let finishing = locks.lock("k").ttl(ttl).on_lost(OnLost::Finish);
+    let finishing = locks.lock("k").ttl(LONG).on_lost(OnLost::Finish);
     let finished = finishing.run_with(async |lease| {
         store.expire("k");
         lease.lost().await;
         sleep(ms(10)).await;
         (lease.is_held(), lease.remaining())
     });
-    assert_eq!(soon(finished).await.unwrap(), (false, NOW));
+    assert_eq!(
+        soon("the body has finished", finished).await.unwrap(),
+        (false, NOW)
+    );
 }
 
 #[tokio::test]
 async fn a_lease_that_outlives_its_call_says_so() {
     let (locks, _) = two_clients().await;
-    let call = locks.lock("k").run_with(async |lease| {
+    let call = locks.lock("k").ttl(LONG).run_with(async |lease| {
         let watched = lease.clone();
         let watcher = tokio::spawn(async move { watched.lost().await });
         tokio::task::yield_now().await;
@@ -88,7 +94,7 @@ async fn a_lease_that_outlives_its_call_says_so() {
     });
     let (lease, watcher) = call.await.unwrap();
     assert!(!lease.is_held());
-    soon(watcher).await.unwrap();
+    soon("the watcher learns of it", watcher).await.unwrap();
 }
 
 #[tokio::test]
@@ -117,14 +123,14 @@ async fn the_first_of_several_keys_does_not_wear_out_while_the_last_is_awaited()
     blocker.release().await.unwrap();
 
     let both = both.await.unwrap().unwrap();
-    soon(both.lost()).await;
+    soon("the lease ends", both.lost()).await;
     assert!(freed.elapsed() >= ms(1350));
 }
 
 #[tokio::test]
 async fn a_condition_that_is_false_leaves_no_minimum_hold() {
     let (locks, other) = two_clients().await;
-    let request = locks.lock("k").hold_at_least(ms(600_000));
+    let request = locks.lock("k").hold_at_least(LONG);
     let refused = request.acquire_when(|| async { false }).await;
     assert!(matches!(refused, Err(LockError::Busy { .. })));
     assert!(is_free(&other, "k").await);

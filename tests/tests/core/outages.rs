@@ -4,16 +4,17 @@ use futures_util::future::join_all;
 use futures_util::poll;
 use lock_runtime::store::{Operation, STORE_TIMEOUT, Store, StoreError};
 use lock_runtime::{LockError, MemoryStore};
+use lock_tests::{eventually, soon};
 use tokio::time::sleep;
 
-use crate::support::{NOW, Remote, client, is_free, ms, soon, until, until_waiters};
+use crate::support::{LONG, NOW, Remote, client, is_free, ms, until_waiters};
 
 #[tokio::test]
 async fn a_refusal_fails_even_a_caller_who_would_wait_for_ever() {
     let store = MemoryStore::new();
     let locks = client(&store).await;
     store.fail(StoreError::refused("no right"));
-    let error = soon(locks.lock("k").wait_forever().acquire())
+    let error = soon("it is refused", locks.lock("k").wait_forever().acquire())
         .await
         .unwrap_err();
     assert_eq!(
@@ -26,7 +27,7 @@ async fn a_refusal_fails_even_a_caller_who_would_wait_for_ever() {
 async fn an_outage_is_waited_out_and_never_called_busy() {
     let store = MemoryStore::new();
     let (locks, other) = (client(&store).await, client(&store).await);
-    let held = other.lock("k").acquire().await.unwrap();
+    let held = other.lock("k").ttl(LONG).acquire().await.unwrap();
     let patient = tokio::spawn(locks.lock("k").wait_forever().acquire());
     until_waiters(&other, "k", 1).await;
     store.fail(StoreError::unavailable("down"));
@@ -42,7 +43,7 @@ async fn an_outage_is_waited_out_and_never_called_busy() {
         Err(LockError::Backend { .. })
     ));
     store.recover();
-    assert!(soon(patient).await.unwrap().is_ok());
+    assert!(soon("the waiter enters", patient).await.unwrap().is_ok());
 }
 
 #[tokio::test]
@@ -54,7 +55,7 @@ async fn silence_ends_the_wait_after_the_store_timeout() {
     let outcome = locks
         .lock("k")
         .wait(NOW)
-        .hold_at_least(ms(600_000))
+        .hold_at_least(LONG)
         .acquire()
         .await;
     assert!(
@@ -63,20 +64,20 @@ async fn silence_ends_the_wait_after_the_store_timeout() {
     );
     assert!((STORE_TIMEOUT..STORE_TIMEOUT * 2).contains(&started.elapsed()));
     store.resume();
-    until(async || is_free(&other, "k").await).await;
+    eventually("the key is free", async || is_free(&other, "k").await).await;
 }
 
 #[tokio::test]
 async fn a_body_keeps_its_result_when_the_release_fails() {
     let store = MemoryStore::new();
     let (locks, other) = (client(&store).await, client(&store).await);
-    let outcome = locks.lock("k").run(async {
+    let outcome = locks.lock("k").ttl(LONG).run(async {
         store.fail(StoreError::unavailable("down"));
         7
     });
     assert_eq!(outcome.await.unwrap(), 7);
     store.recover();
-    until(async || is_free(&other, "k").await).await;
+    eventually("the key is free", async || is_free(&other, "k").await).await;
 }
 
 #[tokio::test]
@@ -106,7 +107,7 @@ async fn a_lease_counts_from_the_request_and_a_late_renewal_does_not_revive_it()
     let locks = client(&store).await;
     store.pause();
     let acquire = tokio::spawn(locks.lock("slow").ttl(ms(9000)).acquire());
-    until(async || store.acquires() == 1).await;
+    eventually("the acquire is sent", async || store.acquires() == 1).await;
     sleep(ms(1000)).await;
     store.resume();
     assert!(acquire.await.unwrap().unwrap().remaining() < ms(8000));
@@ -119,7 +120,7 @@ async fn a_lease_counts_from_the_request_and_a_late_renewal_does_not_revive_it()
         .await
         .unwrap();
     store.pause();
-    soon(guard.lost()).await;
+    soon("the lease ends", guard.lost()).await;
     store.resume();
     sleep(ms(100)).await;
     assert!(!guard.is_held());
@@ -150,7 +151,7 @@ async fn a_stray_acquire_with_a_shorter_ttl_does_not_cut_a_later_hold() {
     store.swallow(1);
     let mut short = Box::pin(locks.lock("k").ttl(ms(100)).acquire());
     assert!(poll!(&mut short).is_pending());
-    until(async || store.acquires() == 1).await;
+    eventually("the acquire is sent", async || store.acquires() == 1).await;
     drop(short);
     let long = locks.lock("k").acquire().await.unwrap();
 

@@ -3,9 +3,10 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use futures_util::future::join_all;
 use lock_runtime::{LockError, LockRequest, OnLost};
+use lock_tests::soon;
 use tokio::sync::Barrier;
 
-use crate::support::{NOW, is_free, ms, soon, two_clients};
+use crate::support::{NOW, is_free, ms, two_clients};
 
 #[tokio::test]
 async fn an_inner_call_borrows_the_lease_and_leaves_it_held() {
@@ -51,7 +52,7 @@ async fn joined_inner_calls_exclude_each_other_unless_they_read() {
         );
         tokio::try_join!(read(), read()).unwrap();
     });
-    soon(outer).await.unwrap();
+    soon("the siblings are done", outer).await.unwrap();
     assert_eq!(count.load(SeqCst), 300);
 }
 
@@ -71,7 +72,9 @@ async fn a_wait_for_a_sibling_is_bounded() {
             () = refused => {}
         }
     };
-    soon(locks.lock("k").run(siblings)).await.unwrap();
+    soon("both are refused", locks.lock("k").run(siblings))
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
@@ -113,7 +116,10 @@ async fn a_stronger_mode_inside_a_weaker_one_is_a_deadlock() {
     for (outer, allowed) in modes.iter().zip(allowed) {
         for (inner, allowed) in modes.iter().zip(allowed) {
             let inner = inner(locks.lock("k").wait_forever()).run(async {});
-            match soon(outer(locks.lock("k")).run(inner)).await.unwrap() {
+            match soon("the inner call ends", outer(locks.lock("k")).run(inner))
+                .await
+                .unwrap()
+            {
                 Ok(()) => assert!(allowed),
                 Err(error) => assert!(!allowed && matches!(error, LockError::Deadlock { .. })),
             }
@@ -125,6 +131,7 @@ async fn a_stronger_mode_inside_a_weaker_one_is_a_deadlock() {
 async fn a_guard_inside_a_call_with_its_key_is_a_deadlock() {
     let (locks, _) = two_clients().await;
     let outcome = soon(
+        "the guard is refused",
         locks
             .lock("k")
             .run(locks.lock("k").wait_forever().acquire()),
@@ -186,5 +193,5 @@ async fn after_the_outer_lease_only_an_inner_call_that_must_finish_runs() {
         ));
         finishing().run(async { 7 }).await
     });
-    assert_eq!(soon(outer).await.unwrap().unwrap(), 7);
+    assert_eq!(soon("the call ends", outer).await.unwrap().unwrap(), 7);
 }

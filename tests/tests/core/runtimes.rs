@@ -4,8 +4,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 
 use lock_runtime::{LockError, Locks, distributed_lock};
+use lock_tests::eventually;
 
-use crate::support::{NOW, Remote, client, is_free, ms, until};
+use crate::support::{LONG, NOW, Remote, client, is_free, ms};
 
 fn blocking_client(store: &Remote) -> Locks {
     let builder = Locks::builder().backend_with("store", store.clone());
@@ -87,8 +88,9 @@ async fn a_plain_function_can_wait_inside_a_task_that_has_spent_its_budget() {
 async fn the_last_release_is_sent_after_the_locks_is_dropped() {
     let store = Remote::default();
     let other = client(&store).await;
-    drop(client(&store).await.lock("k").acquire().await.unwrap());
-    until(async || is_free(&other, "k").await).await;
+    let request = client(&store).await.lock("k").ttl(LONG);
+    drop(request.acquire().await.unwrap());
+    eventually("the key is free", async || is_free(&other, "k").await).await;
 }
 
 #[tokio::test]

@@ -1,10 +1,11 @@
 use std::future::pending;
 
 use lock_runtime::{LockError, OnLost};
+use lock_tests::soon;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
-use crate::support::{PATIENCE, Remote, client, is_free, ms, soon, two_clients, until_waiters};
+use crate::support::{LONG, Remote, client, is_free, ms, two_clients, until_waiters};
 
 #[tokio::test]
 async fn shutdown_turns_waiters_away_cancels_bodies_and_releases() {
@@ -49,19 +50,24 @@ async fn a_grace_lets_bodies_finish_with_their_inner_calls() {
         locks.lock_all(["k", "new"]).run(async { 7 }).await
     });
     let shutdown = async {
-        locks.shutdown_within(PATIENCE * 2).await;
+        locks.shutdown_within(LONG).await;
         assert!(is_free(&other, "k").await);
     };
-    let (result, ()) = soon(async { tokio::join!(biased; body, shutdown) }).await;
+    let (result, ()) = soon("both have ended", async {
+        tokio::join!(biased; body, shutdown)
+    })
+    .await;
     assert_eq!(result.unwrap().unwrap(), 7);
 }
 
 #[tokio::test]
 async fn a_body_that_outlasts_the_grace_is_cancelled() {
     let (locks, _) = two_clients().await;
-    let body = locks.lock("k").run(pending::<()>());
-    let (result, ()) =
-        soon(async { tokio::join!(biased; body, locks.shutdown_within(ms(50))) }).await;
+    let body = locks.lock("k").ttl(LONG).run(pending::<()>());
+    let (result, ()) = soon("both have ended", async {
+        tokio::join!(biased; body, locks.shutdown_within(ms(50)))
+    })
+    .await;
     assert!(matches!(result, Err(LockError::Lost { .. })));
 }
 
@@ -78,8 +84,11 @@ async fn holds_that_cannot_be_stopped_stay_and_run_out() {
             assert!(!is_free(&other, "body").await && !is_free(&other, "guard").await);
             lease.lost().await;
         });
-    soon(body).await.unwrap();
-    soon(other.lock("guard").run(async { assert!(!guard.is_held()) }))
-        .await
-        .unwrap();
+    soon("the body ends", body).await.unwrap();
+    soon(
+        "the guard runs out",
+        other.lock("guard").run(async { assert!(!guard.is_held()) }),
+    )
+    .await
+    .unwrap();
 }

@@ -7,10 +7,12 @@ use lock_runtime::store::{
     Answer, Client, LockInfo, Operation, Request, Store, StoreError, async_trait,
 };
 use lock_runtime::{Locks, MemoryStore};
+use lock_tests::{PATIENCE, eventually};
 use tokio::sync::watch;
 
 pub const NOW: Duration = Duration::ZERO;
-pub const PATIENCE: Duration = Duration::from_secs(20);
+/// Outlasts a test's patience, so that the end of a lease cannot pass for the awaited event.
+pub const LONG: Duration = PATIENCE.saturating_mul(10);
 
 pub fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
@@ -31,22 +33,8 @@ pub async fn is_free(locks: &Locks, key: &str) -> bool {
     locks.lock(key).wait(NOW).run(async {}).await.is_ok()
 }
 
-pub async fn soon<T>(future: impl Future<Output = T>) -> T {
-    let outcome = tokio::time::timeout(PATIENCE, future).await;
-    outcome.expect("it should have happened by now")
-}
-
-pub async fn until(mut condition: impl AsyncFnMut() -> bool) {
-    soon(async {
-        while !condition().await {
-            tokio::time::sleep(ms(2)).await;
-        }
-    })
-    .await;
-}
-
 pub async fn until_waiters(locks: &Locks, key: &str, waiters: usize) {
-    until(async || {
+    eventually(&format!("{waiters} wait for {key}"), async || {
         let listed = locks.list("store", key).await.unwrap();
         listed.first().map_or(0, |lock| lock.waiters.len()) == waiters
     })
