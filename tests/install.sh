@@ -21,6 +21,7 @@ need_postgres() {
 need openssl openssl
 need procps pgrep
 need gcc cc
+[ ! -e /etc/debian_version ] || need libc6-dev /usr/include/stdio.h
 [ $# -gt 0 ] || set -- redis postgres mysql zookeeper faults
 for store; do
     case $store in
@@ -61,7 +62,9 @@ if ! command -v apt-get >/dev/null; then
     exit 1
 fi
 echo "Installing:$missing" >&2
+echo "A server's package may start a service too. The tests do not use it, so you can disable it." >&2
 sudo=
 [ "$(id -u)" = 0 ] || sudo=sudo
 $sudo apt-get update -qq
-$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $missing
+# Without --no-remove, apt would take away a MySQL server to make room for MariaDB.
+$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends --no-remove $missing
