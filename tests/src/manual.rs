@@ -22,6 +22,7 @@ pages! {
     stores_redis: "docs/stores/redis.md",
     testing: "docs/testing.md",
     updates: "docs/updates.md",
+    web_service: "docs/web-service.md",
 }
 
 #[test]
