@@ -11,7 +11,7 @@ use tokio::sync::{Barrier, Notify};
 use super::suite::{Pool, Shop, connect, deposit, order};
 use crate::{Account, AppError, AppResult, sql};
 
-async fn through_proxy(url: &str) -> (Pool, Proxy) {
+pub async fn through_proxy(url: &str) -> (Pool, Proxy) {
     let proxy = Proxy::new([super::port()]);
     (connect(&proxy.reroute(url), 4).await, proxy)
 }

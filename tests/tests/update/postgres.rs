@@ -4,11 +4,12 @@ mod network;
 mod suite;
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
-use lock_runtime::{LockError, distributed_lock, optimistic_update};
-use lock_tests::{Postgres, Settings, soon};
+use lock_runtime::{LockError, UpdateError, distributed_lock, optimistic_update};
+use lock_tests::{Postgres, Settings, eventually, soon};
 
-use self::network::slow_commits;
+use self::network::{slow_commits, through_proxy};
 use self::suite::{Pool, Shop, order};
 use crate::{AppError, AppResult, database_reason, memory};
 
@@ -86,6 +87,45 @@ async fn the_lease_governs_the_retry_after_a_refused_commit() {
         outcome,
         Err(AppError::Lock(LockError::Lost { .. }))
     ));
+}
+
+#[tokio::test]
+async fn the_lock_outlasts_a_link_that_breaks_while_the_server_commits() {
+    #[distributed_lock(key = "orders")]
+    #[optimistic_update(db = pool)]
+    async fn place(pool: &Pool) -> AppResult<()> {
+        Ok(order(tx, 1).await?)
+    }
+
+    let (shop, locks) = (Shop::open().await, memory().await);
+    shop.run(
+        "CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS
+             $$ BEGIN PERFORM FROM accounts FOR SHARE; RETURN NULL; END $$;
+         CREATE CONSTRAINT TRIGGER dawdle AFTER INSERT ON orders INITIALLY DEFERRED
+             FOR EACH ROW EXECUTE FUNCTION dawdle()",
+    )
+    .await;
+    let (pool, proxy) = through_proxy(&shop.place.url).await;
+    let gate = shop.pool.begin_with("BEGIN; LOCK accounts").await.unwrap();
+    let next_holder = async {
+        let waiting = "SELECT COUNT(*) FROM pg_stat_activity
+                       WHERE datname = current_database() AND wait_event_type = 'Lock'";
+        eventually("the commit has begun", async || {
+            shop.number(waiting).await == 1
+        })
+        .await;
+        proxy.cut();
+        let early = locks.lock("orders").wait(Duration::from_millis(100));
+        assert!(matches!(early.acquire().await, Err(LockError::Busy { .. })));
+        gate.rollback().await.unwrap();
+        locks.lock("orders").run(shop.orders()).await.unwrap()
+    };
+    let (outcome, seen) = tokio::join!(locks.scope(place(&pool)), next_holder);
+    assert!(matches!(
+        outcome,
+        Err(AppError::Update(UpdateError::CommitUnknown { .. }))
+    ));
+    assert_eq!(seen, 1);
 }
 
 #[tokio::test]

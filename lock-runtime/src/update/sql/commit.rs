@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::{sleep, timeout};
 
@@ -23,21 +24,38 @@ const COMMIT_TIMEOUT: Duration = Duration::from_secs(30);
 /// The answer is still worth a short wait when the lock has gone.
 const GRACE_AFTER_LOSS: Duration = Duration::from_secs(1);
 
+/// When the link breaks, the server may still be committing, and no answer will say when it ends.
+const SETTLING: Duration = Duration::from_secs(2);
+
 struct InFlight(Option<(BoxFuture<'static, sqlx::Result<()>>, KeptHolds)>);
 
 pub(super) async fn commit<DB: SqlDatabase>(
     mut link: Link<DB>,
     stacked: usize,
 ) -> Result<(), Failure> {
+    let holds = keep_holds(stacked);
+    // The body's last step may have outlasted the lease, and the next holder may have read since.
+    if holds.lost().now_or_never().is_some() {
+        drop((link, holds));
+        commit_refused(stacked).await;
+        let reason = "the lock's lease ended before the commit";
+        return Err(Failure::Conflict(reason.to_owned()));
+    }
+
     let answer = Box::pin(async move {
         let answer = link.commit().await;
-        if answer.as_ref().is_err_and(is_refusal::<DB>) {
-            link.abandon().await;
+        match &answer {
+            Ok(()) => {}
+            Err(error) if is_refusal::<DB>(error) => link.abandon().await,
+            Err(_) => {
+                drop(link);
+                reactor::sleep(SETTLING).await;
+            }
         }
         answer
     });
     let mut in_flight = InFlight(None);
-    let (answer, holds) = in_flight.0.insert((answer, keep_holds(stacked)));
+    let (answer, holds) = in_flight.0.insert((answer, holds));
     let answer = tokio::select! {
         biased;
         answer = timeout(COMMIT_TIMEOUT, answer) => {

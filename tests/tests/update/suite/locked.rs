@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use lock_runtime::{Attempt, Locks, distributed_lock, optimistic_update};
+use lock_runtime::{Attempt, LockError, Locks, distributed_lock, optimistic_update};
 use tokio::sync::Notify;
 
-use super::{Db, Pool, Shop, slow_commits};
-use crate::{AppResult, memory, sql, together};
+use super::{Db, Pool, Shop, order, slow_commits};
+use crate::{AppError, AppResult, memory, sql, together};
 
 struct Counter {
     pool: Pool,
@@ -69,4 +69,25 @@ async fn the_lock_is_released_after_the_commit_in_either_order() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_caller_cancelled_in_mid_commit_keeps_the_lock_until_the_answer() {
     count_to_fifty(true).await;
+}
+
+#[tokio::test]
+async fn a_body_whose_last_step_outlasts_the_lease_does_not_commit() {
+    #[distributed_lock(key = "orders", ttl = "1s", bind = lease)]
+    #[optimistic_update(db = pool)]
+    async fn stall(pool: &Pool) -> AppResult<()> {
+        order(&mut *tx, 1).await?;
+        while lease.is_held() {
+            std::thread::sleep(lease.remaining());
+        }
+        Ok(())
+    }
+
+    let shop = Shop::open().await;
+    let outcome = memory().await.scope(stall(&shop.pool)).await;
+    assert!(
+        matches!(outcome, Err(AppError::Lock(LockError::Lost { .. }))),
+        "{outcome:?}"
+    );
+    assert_eq!(shop.orders().await, 0);
 }
