@@ -8,7 +8,7 @@
 //! gets
 //!
 //! ```text
-//! impl Versioned for Account { const TABLE = ..; /* and access to the id and the version */ }
+//! impl Versioned for Account { fn table() { .. } /* and access to the id and the version */ }
 //! impl<DB: Database> Record<DB> for Account where i64: Bind<DB> { /* binds each field */ }
 //! ```
 
@@ -58,8 +58,11 @@ fn versioned(table: &Table, input: &DeriveInput, runtime: &TokenStream) -> Token
             type Id = #id_type;
             type Version = #version_type;
 
-            const TABLE: #runtime::__private::Table =
-                #runtime::__private::Table { name: #table_name, columns: &[#(#columns),*] };
+            fn table() -> &'static #runtime::__private::Table {
+                static TABLE: #runtime::__private::Table =
+                    #runtime::__private::Table::new(#table_name, &[#(#columns),*]);
+                &TABLE
+            }
 
             fn id_of(#row: &Self) -> Self::Id {
                 #id

@@ -75,8 +75,9 @@ pub trait Session: Send + 'static {
     /// `stacked` counts the guarded calls that wrap this update and nothing else.
     fn commit(&mut self, stacked: usize) -> impl Future<Output = Result<(), Failure>> + Send;
 
-    /// Also ends an attempt whose `begin` or `commit` failed.
-    fn roll_back(&mut self) -> impl Future<Output = ()> + Send;
+    /// Also ends an attempt whose `begin` or `commit` failed. An error means that some of its writes
+    /// may be stored, so that it must not run again.
+    fn roll_back(&mut self) -> impl Future<Output = Result<(), UpdateError>> + Send;
 }
 
 /// The target of an update without `db`. It has no transaction, so nothing is rolled back.
@@ -101,5 +102,7 @@ impl Session for NoDatabase {
         Ok(())
     }
 
-    async fn roll_back(&mut self) {}
+    async fn roll_back(&mut self) -> Result<(), UpdateError> {
+        Ok(())
+    }
 }

@@ -108,7 +108,7 @@ impl<DB: Target> Update<DB> {
         // A turn only saves collisions, so nothing is stopped for its sake.
         let turn = LockRequest::new(site, [turn]).locks(turns());
         let turn = turn.wait(limits.timeout).on_lost(OnLost::Finish);
-        turn.run(work).await.unwrap_or_else(|_| {
+        Box::pin(turn.run(work)).await.unwrap_or_else(|_| {
             let reason = format!(
                 "other callers with the same key kept their turns for {:?}",
                 limits.timeout

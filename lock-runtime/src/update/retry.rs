@@ -81,7 +81,7 @@ impl<DB: Target> Attempts<DB> {
             Some(conflict @ Failure::Conflict(_)) => conflict,
             Some(swallowed) if body_succeeded => swallowed,
             None | Some(Failure::Final(_)) => {
-                self.current.session.roll_back().await;
+                self.current.session.roll_back().await?;
                 return Ok(true);
             }
         };
@@ -90,7 +90,7 @@ impl<DB: Target> Attempts<DB> {
 
     /// Rolls back, and waits until it is time for another attempt.
     async fn recover(&mut self, failure: Failure) -> Result<(), UpdateError> {
-        self.current.session.roll_back().await;
+        self.current.session.roll_back().await?;
         let attempts = self.current.number;
         let reason = match failure {
             Failure::Conflict(reason) => reason,

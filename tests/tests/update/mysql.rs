@@ -5,14 +5,15 @@ mod suite;
 
 use std::sync::LazyLock;
 
-use lock_runtime::optimistic_update;
+use futures_util::TryStreamExt;
+use lock_runtime::{UpdateError, optimistic_update};
 use lock_tests::{MySql, Settings};
 use sqlx::Executor;
 use sqlx::mysql::MySqlDatabaseError;
 
 use self::network::slow_commits;
-use self::suite::{Pool, Shop, connect};
-use crate::{Account, AppResult};
+use self::suite::{Pool, Shop, connect, order};
+use crate::{Account, AppError, AppResult};
 
 type Db = sqlx::MySql;
 
@@ -88,4 +89,38 @@ async fn a_lock_wait_timeout_is_retried() {
     }
 
     assert_eq!(blocked(&Shop::open().await.pool).await.unwrap(), 2);
+}
+
+#[tokio::test]
+async fn a_session_without_autocommit_stays_so() {
+    #[optimistic_update(db = pool)]
+    async fn lend(pool: &Pool) -> AppResult<()> {
+        Ok(order(tx.connection(), 1).await?)
+    }
+
+    let shop = Shop::open().await;
+    let pool = connect(&shop.place.url, 1).await;
+    pool.execute("SET autocommit = 0").await.unwrap();
+    lend(&pool).await.unwrap();
+    let setting = sqlx::query_scalar::<_, i64>("SELECT CAST(@@autocommit AS SIGNED)");
+    assert_eq!(setting.fetch_one(&pool).await.unwrap(), 0);
+    assert_eq!(shop.orders().await, 1);
+}
+
+#[tokio::test]
+async fn writes_that_no_guard_could_stop_are_reported_and_not_repeated() {
+    #[optimistic_update(db = pool)]
+    async fn unguarded(pool: &Pool) -> AppResult<()> {
+        assert_eq!(tx.attempt(), 1);
+        tx.fetch("SELECT id FROM accounts").try_next().await?;
+        tx.connection().execute("ROLLBACK").await?;
+        order(tx.connection(), 1).await?;
+        Ok(tx.check(false)?)
+    }
+
+    let outcome = unguarded(&Shop::open().await.pool).await;
+    assert!(matches!(
+        outcome,
+        Err(AppError::Update(UpdateError::CommitUnknown { .. }))
+    ));
 }

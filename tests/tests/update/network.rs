@@ -6,6 +6,7 @@ use lock_runtime::{
     LockError, Locks, MemoryStore, UpdateError, distributed_lock, optimistic_update,
 };
 use lock_tests::{Direction, Fault, Proxy, eventually, soon};
+use sqlx::Executor;
 use tokio::sync::{Barrier, Notify};
 
 use super::suite::{Pool, Shop, connect, deposit, order};
@@ -173,6 +174,42 @@ async fn a_deadlock_is_retried_even_if_the_body_ignores_it() {
             .await,
         3
     );
+}
+
+#[tokio::test]
+async fn writes_on_a_lent_connection_after_an_ignored_deadlock_are_not_stored() {
+    #[optimistic_update(db = pool, timeout = "60s")]
+    async fn cross(pool: &Pool, first: i64, lent: bool, both_hold_one: &Barrier) -> AppResult<()> {
+        let raise = |id| {
+            sql(format!(
+                "UPDATE accounts SET balance = balance + 1 WHERE id = {id}"
+            ))
+        };
+        tx.load::<Account>(3).await?;
+        tx.execute(raise(first)).await?;
+        if tx.attempt() == 1 {
+            both_hold_one.wait().await;
+        }
+        let _ = match lent {
+            true => tx.connection().execute(raise(3 - first)).await,
+            false => tx.execute(raise(3 - first)).await,
+        };
+        let _ = tx.connection().execute(raise(3)).await;
+        Ok(())
+    }
+
+    // The attempt retries a deadlock that it has seen, and fails after one that it has not.
+    for (lent, commits) in [(false, 2), (true, 1)] {
+        let (shop, barrier) = (Shop::open().await, Barrier::new(2));
+        let (one, other) = tokio::join!(
+            cross(&shop.pool, 1, lent, &barrier),
+            cross(&shop.pool, 2, lent, &barrier)
+        );
+        assert_eq!(i64::from(one.is_ok()) + i64::from(other.is_ok()), commits);
+        for id in 1..=3 {
+            assert_eq!(shop.balance(id).await, 100 + commits, "{lent} {id}");
+        }
+    }
 }
 
 #[tokio::test]

@@ -112,3 +112,89 @@ async fn updates_also_work_without_wal() {
     let balance = sqlx::query_scalar::<_, i64>("SELECT balance FROM accounts WHERE id = 1");
     assert_eq!(balance.fetch_one(&pool).await.unwrap(), 130);
 }
+
+#[tokio::test]
+async fn writes_on_a_lent_connection_after_an_ignored_rollback_are_not_stored() {
+    #[optimistic_update(db = pool)]
+    async fn careless(pool: &Pool, lent: bool, then: &'static str) -> AppResult<()> {
+        const ROLL_BACK: &str = "INSERT OR ROLLBACK INTO orders VALUES (1)";
+        order(&mut *tx, 1).await?;
+        let failed = match lent {
+            true => tx.connection().execute(ROLL_BACK).await,
+            false => tx.execute(ROLL_BACK).await,
+        };
+        assert!(failed.is_err());
+        let _ = tx.connection().execute(then).await;
+        let _ = order(tx.connection(), 2).await;
+        if let Ok(mut inner) = tx.connection().begin().await {
+            let _ = order(&mut *inner, 3).await;
+            let _ = inner.commit().await;
+        }
+        Ok(())
+    }
+
+    let shop = Shop::open().await;
+    let pool = connect(&shop.place.url, 1).await;
+    for lent in [false, true] {
+        for then in ["SELECT 1", "SAVEPOINT another"] {
+            database_reason(careless(&pool, lent, then).await);
+            assert_eq!(shop.orders().await, 0);
+        }
+    }
+    order(&pool, 1).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_database_in_memory_survives_a_call_cancelled_in_a_savepoint() {
+    #[optimistic_update(db = pool)]
+    async fn stuck(pool: &Pool, started: &tokio::sync::Notify) -> AppResult<()> {
+        let mut savepoint = tx.connection().begin().await?;
+        order(&mut *savepoint, 1).await?;
+        started.notify_one();
+        std::future::pending().await
+    }
+
+    let (pool, started) = (
+        connect("sqlite::memory:", 1).await,
+        tokio::sync::Notify::new(),
+    );
+    pool.execute(SCHEMA).await.unwrap();
+    for _ in 0..20 {
+        tokio::select! {
+            outcome = stuck(&pool, &started) => panic!("{outcome:?}"),
+            () = started.notified() => {}
+        }
+    }
+    order(&pool, 1).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_retry_waits_for_the_write_lock_and_leaves_the_busy_timeout_as_it_was() {
+    let shop = Shop::open().await;
+    let pool = connect(&shop.place.url, 1).await;
+    // The call is cancelled in a short wait, then in the long one, and then wins after both.
+    for (millis, cancel) in [(30, true), (500, true), (500, false)] {
+        let writer = shop.pool.begin_with("BEGIN IMMEDIATE").await.unwrap();
+        let call = tokio::spawn(deposit(pool.clone(), 1, 1));
+        tokio::time::sleep(Duration::from_millis(millis)).await;
+        if cancel {
+            call.abort();
+            call.await.unwrap_err();
+            writer.rollback().await.unwrap();
+        } else {
+            writer.rollback().await.unwrap();
+            assert!(call.await.unwrap().unwrap() <= 2);
+        }
+        let timeout = sqlx::query_scalar::<_, i64>("PRAGMA busy_timeout");
+        assert_eq!(timeout.fetch_one(&pool).await.unwrap(), 60_000);
+    }
+    assert_eq!(shop.balance(1).await, 101);
+}
+
+#[tokio::test]
+async fn a_load_works_once_its_missing_table_is_there() {
+    let pool = connect("sqlite::memory:", 1).await;
+    assert!(database_reason(deposit(pool.clone(), 1, 1).await).contains("no such table"));
+    pool.execute(SCHEMA).await.unwrap();
+    deposit(pool, 1, 1).await.unwrap();
+}

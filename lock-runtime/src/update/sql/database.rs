@@ -5,8 +5,8 @@ use std::hash::Hash;
 use sqlx::error::{BoxDynError, DatabaseError};
 use sqlx::{Connection, Database, Executor};
 
+use super::control::Control;
 use crate::store::Dialect;
-use crate::update::request::Isolation;
 
 /// A database that updates run on: sqlx's `Postgres`, `MySql` and `Sqlite`, each with the Cargo
 /// feature of its name. It is sealed.
@@ -14,7 +14,7 @@ use crate::update::request::Isolation;
     message = "`{Self}` is not a database that lock-runtime was built for",
     note = "turn on its `postgres`, `mysql` or `sqlite` feature"
 )]
-pub trait SqlDatabase: Rules + Driver {}
+pub trait SqlDatabase: Rules + Control {}
 
 pub type Options<DB> = <<DB as Database>::Connection as Connection>::Options;
 
@@ -24,22 +24,15 @@ pub trait Rules: Database {
     /// Encloses a name, in which it is doubled.
     const QUOTE: &str;
 
-    /// How a `SELECT` comes to hold its rows until the commit.
-    const ROW_LOCK: RowLock;
+    /// The clause with which a `SELECT` holds its rows until the commit. Without one, rows have no
+    /// locks, and any write locks the whole database.
+    const ROW_LOCK: Option<&str>;
 
-    /// Fails unless the attempt's transaction is still open and can commit.
-    const PROBE: &str;
+    /// Takes a key and its token twice, and keeps the greater of that and the stored one.
+    const RAISE_FENCE: &str;
 
-    /// Follows the fence's `INSERT`, and is followed by the token and `)`.
-    const KEEP_GREATER_TOKEN: &str;
-
-    /// Whether an upsert can have a `RETURNING` clause.
-    const RETURNING: bool;
-
-    /// Whether a connection is fit for use after a statement's future was dropped.
-    const SURVIVES_CANCELLATION: bool;
-
-    fn begin(isolation: Isolation, attempt: u32) -> &'static str;
+    /// Takes a key and gives its token, where `RAISE_FENCE` cannot return that.
+    const READ_FENCE: Option<&str> = None;
 
     /// Equal for options that lead to the same database.
     fn address(options: &Options<Self>) -> impl Hash;
@@ -48,13 +41,6 @@ pub trait Rules: Database {
 
     /// Whether this answer to `COMMIT` proves that nothing was stored.
     fn proves_rollback(error: &dyn DatabaseError) -> bool;
-}
-
-#[allow(dead_code, reason = "each database uses one")]
-pub enum RowLock {
-    Clause(&'static str),
-    /// Rows have no locks, and any write locks the whole database.
-    WriteFirst,
 }
 
 #[derive(PartialEq, Eq)]
@@ -79,7 +65,7 @@ pub trait Driver: Database {
 
     fn starts_with_null(row: &Self::Row) -> bool;
 
-    fn read_token(row: &Self::Row) -> sqlx::Result<i64>;
+    fn read_number(row: &Self::Row) -> sqlx::Result<i64>;
 
     fn bind_token(token: i64, arguments: &mut Self::Arguments) -> Result<(), BoxDynError>;
 
@@ -101,7 +87,7 @@ macro_rules! impl_driver {
                 sqlx::Row::try_get_raw(row, 0).is_ok_and(|value| sqlx::ValueRef::is_null(&value))
             }
 
-            fn read_token(row: &Self::Row) -> sqlx::Result<i64> {
+            fn read_number(row: &Self::Row) -> sqlx::Result<i64> {
                 sqlx::Row::try_get(row, 0)
             }
 

@@ -8,8 +8,7 @@ use futures_util::{StreamExt, TryFutureExt};
 use sqlx::{Describe, Either, Execute, Executor, SqlStr};
 
 use super::SqlDatabase;
-use super::link::Health;
-use super::transaction::OPEN;
+use super::link::{Health, Link};
 use crate::update::UpdateError;
 use crate::update::attempt::{Attempt, Failure};
 
@@ -29,11 +28,20 @@ impl<DB: SqlDatabase> Attempt<DB> {
     /// The transaction's connection, for helpers that want sqlx's own type.
     ///
     /// The attempt does not see errors on it, so they are not retried. Return them: if one has
-    /// ended the transaction, the attempt's next statement or its commit fails.
+    /// ended the transaction, later writes are not stored, and the attempt cannot commit.
+    ///
+    /// On SQLite this replaces the connection's commit hook, and removes it afterwards.
     pub fn connection(&mut self) -> &mut DB::Connection {
-        self.session.history.has_worked = true;
-        self.session.history.has_read_unseen_rows = true;
-        self.session.link.as_mut().expect(OPEN).lend()
+        let (link, history) = self.session.parts();
+        history.has_worked = true;
+        history.has_read_unseen_rows = true;
+        if !link.changes.guard
+            && let Err(error) = DB::guard(link)
+        {
+            note::<DB>(&mut self.failure, &error);
+        }
+        link.health = Health::Lent;
+        link.connection()
     }
 
     /// Runs a statement, and counts the rows that it matched.
@@ -41,22 +49,10 @@ impl<DB: SqlDatabase> Attempt<DB> {
         &mut self,
         query: impl Execute<'q, DB> + 'q,
     ) -> Result<u64, UpdateError> {
-        let result = self
-            .run(|connection| DB::executor(connection).execute(query))
-            .await;
-        Ok(DB::rows_affected(
-            &result.map_err(|error| self.explain(error))?,
-        ))
-    }
-
-    pub(super) async fn read<'q>(
-        &mut self,
-        query: impl Execute<'q, DB> + 'q,
-    ) -> Result<Option<DB::Row>, UpdateError> {
-        let row = self
-            .run(|connection| DB::executor(connection).fetch_optional(query))
-            .await;
-        row.map_err(|error| self.explain(error))
+        self.session.history.unfinished_checks += 1;
+        let matched = self.run(|link| link.execute(query)).await;
+        self.session.history.unfinished_checks -= 1;
+        matched.map_err(|error| self.explain(error))
     }
 
     /// Records a driver's error, and returns the error that tells the body of it.
@@ -74,12 +70,15 @@ impl<DB: SqlDatabase> Attempt<DB> {
         error()
     }
 
-    async fn run<'a, T>(
+    pub(super) async fn run<'a, T, F>(
         &'a mut self,
-        statement: impl FnOnce(&'a mut DB::Connection) -> BoxFuture<'a, sqlx::Result<T>>,
-    ) -> sqlx::Result<T> {
+        statement: impl FnOnce(&'a mut Link<DB>) -> F,
+    ) -> sqlx::Result<T>
+    where
+        F: Future<Output = sqlx::Result<T>>,
+    {
         self.admit_statement().await?;
-        let outcome = self.session.link.as_mut().expect(OPEN).run(statement).await;
+        let outcome = statement(self.session.link()).await;
         outcome.inspect_err(|error| note::<DB>(&mut self.failure, error))
     }
 
@@ -100,7 +99,7 @@ impl<DB: SqlDatabase> Attempt<DB> {
     async fn admit_statement(&mut self) -> sqlx::Result<()> {
         self.check_not_failed()?;
         self.session.history.has_worked = true;
-        let verified = self.session.link.as_mut().expect(OPEN).verify().await;
+        let verified = self.session.link().verify().await;
         verified.inspect_err(|error| note::<DB>(&mut self.failure, error))
     }
 }
@@ -125,8 +124,8 @@ impl<'c, DB: SqlDatabase> Executor<'c> for &'c mut Attempt<DB> {
             let Attempt {
                 failure, session, ..
             } = self;
-            let (connection, health) = session.link.as_mut().expect(OPEN).engage();
-            let history = &mut session.history;
+            let (link, history) = session.parts();
+            let (connection, health) = link.engage();
             let mut steps = DB::executor(connection).fetch_many(query);
             Ok(stream::poll_fn(move |cx| {
                 let step = ready!(steps.poll_next_unpin(cx));
@@ -151,7 +150,7 @@ impl<'c, DB: SqlDatabase> Executor<'c> for &'c mut Attempt<DB> {
         E: 'q + Execute<'q, DB>,
     {
         self.session.history.has_read_unseen_rows = true;
-        Box::pin(self.run(|connection| DB::executor(connection).fetch_optional(query)))
+        Box::pin(self.run(|link| link.fetch_optional(query)))
     }
 
     fn prepare_with<'e>(
@@ -162,13 +161,14 @@ impl<'c, DB: SqlDatabase> Executor<'c> for &'c mut Attempt<DB> {
     where
         'c: 'e,
     {
-        Box::pin(self.run(|connection| DB::executor(connection).prepare_with(sql, parameters)))
+        let prepare = |connection| DB::executor(connection).prepare_with(sql, parameters);
+        Box::pin(self.run(|link| link.run(prepare)))
     }
 
     fn describe<'e>(self, sql: SqlStr) -> BoxFuture<'e, sqlx::Result<Describe<DB>>>
     where
         'c: 'e,
     {
-        Box::pin(self.run(|connection| DB::executor(connection).describe(sql)))
+        Box::pin(self.run(|link| link.run(|connection| DB::executor(connection).describe(sql))))
     }
 }

@@ -4,15 +4,13 @@
 //! locked until it ends. So holders commit one after another, and one that finds a higher token
 //! has been overtaken.
 
-use sqlx::Executor;
-
 use super::SqlDatabase;
 use super::database::Class;
 use super::link::Link;
 use super::statement::Statement;
-use super::transaction::OPEN;
 use crate::Lease;
 use crate::store::Mode;
+use crate::update::request::Isolation;
 use crate::update::{Attempt, UpdateError};
 
 impl<DB: SqlDatabase> Attempt<DB> {
@@ -35,16 +33,18 @@ impl<DB: SqlDatabase> Attempt<DB> {
             return Err(self.fail(|| UpdateError::database(reason)));
         }
 
-        let begin = DB::begin(self.session.isolation, self.number);
+        let isolation = self.session.isolation;
         let fences: Vec<_> = lease.fences().collect();
         for (key, token) in fences {
-            let link = self.session.link.as_mut().expect(OPEN);
+            let (link, history) = self.session.parts();
+            history.unfinished_checks += 1;
             let latest = match raise(link, key, token).await {
                 Err(error) if is_missing::<DB>(&error) => {
-                    create_and_raise(link, begin, key, token).await
+                    create_and_raise(link, isolation, self.number, key, token).await
                 }
                 latest => latest,
             };
+            history.unfinished_checks -= 1;
             let latest = latest.map_err(|error| self.explain(error))?;
             if latest > token {
                 return Err(self.fail(|| UpdateError::Fenced {
@@ -61,42 +61,33 @@ impl<DB: SqlDatabase> Attempt<DB> {
 /// Returns the key's highest token, this one included.
 async fn raise<DB: SqlDatabase>(link: &mut Link<DB>, key: &str, token: i64) -> sqlx::Result<i64> {
     link.verify().await?;
-    let upsert = Statement::<DB>::new("INSERT INTO lock_fences (lock_key, token) VALUES (")
-        .value(|to| DB::bind_key(key.as_bytes(), to))
-        .text(", ")
-        .value(|to| DB::bind_token(token, to))
-        .text(")")
-        .text(DB::KEEP_GREATER_TOKEN)
-        .value(|to| DB::bind_token(token, to))
-        .text(")");
-    let read = if DB::RETURNING {
-        upsert.text(" RETURNING token")
-    } else {
-        link.run(|connection| DB::executor(connection).execute(upsert))
-            .await?;
-        // A locking read starts no snapshot, which would predate the next key's fence.
-        let select = Statement::new("SELECT token FROM lock_fences WHERE lock_key = ");
-        select
-            .value(|to| DB::bind_key(key.as_bytes(), to))
-            .locking()
+    let upsert = Statement::<DB>::new(DB::RAISE_FENCE, |to| {
+        DB::bind_key(key.as_bytes(), to)?;
+        DB::bind_token(token, to)?;
+        DB::bind_token(token, to)
+    });
+    let read = match DB::READ_FENCE {
+        None => upsert,
+        Some(select) => {
+            link.execute(upsert).await?;
+            Statement::new(select, |to| DB::bind_key(key.as_bytes(), to))
+        }
     };
-    DB::read_token(
-        &link
-            .run(|connection| DB::executor(connection).fetch_one(read))
-            .await?,
-    )
+    let row = link.fetch_optional(read).await?;
+    DB::read_number(&row.ok_or(sqlx::Error::RowNotFound)?)
 }
 
 /// MySQL would commit the transaction at `CREATE TABLE`. It is still empty, so it starts afresh.
 async fn create_and_raise<DB: SqlDatabase>(
     link: &mut Link<DB>,
-    begin: &'static str,
+    isolation: Isolation,
+    attempt: u32,
     key: &str,
     token: i64,
 ) -> sqlx::Result<i64> {
     link.roll_back().await?;
     let created = link.execute(DB::DIALECT.fence_schema()).await;
-    link.begin(begin).await?;
+    DB::begin(link, isolation, attempt).await?;
     match (raise(link, key, token).await, created) {
         // Losing the race to create it is no failure.
         (Err(error), Err(cause)) if is_missing::<DB>(&error) => Err(cause),

@@ -1,7 +1,9 @@
 //! What a call remembers of its rows: which to lock, and which conflicts a retry can mend.
 
-use std::collections::HashSet;
 use std::fmt;
+
+use compact_str::{CompactString, format_compact};
+use hashbrown::HashSet;
 
 use super::Versioned;
 
@@ -10,14 +12,14 @@ use super::Versioned;
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct RowName {
     pub table: &'static str,
-    pub id: String,
+    pub id: CompactString,
 }
 
 impl RowName {
     pub fn of<T: Versioned>(id: &T::Id) -> Self {
         Self {
-            table: T::TABLE.name,
-            id: format!("{id:?}"),
+            table: T::table().name,
+            id: format_compact!("{id:?}"),
         }
     }
 }
@@ -47,12 +49,15 @@ pub(super) struct History {
     pub has_worked: bool,
     /// Whether this attempt has read rows with SQL of its own, which may have given it a version.
     pub has_read_unseen_rows: bool,
+    /// Writes and fences that this attempt has begun and not judged. Dropping one leaves it here.
+    pub unfinished_checks: u32,
 }
 
 impl History {
     pub fn start_attempt(&mut self) {
         self.loaded.clear();
         self.has_worked = false;
+        self.unfinished_checks = 0;
         self.has_read_unseen_rows = false;
     }
 }

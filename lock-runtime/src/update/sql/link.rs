@@ -1,20 +1,43 @@
-//! A pooled connection that never goes back to its pool inside a transaction.
+//! A pooled connection that goes back to its pool as it came: outside a transaction, and with its
+//! own settings.
 //!
 //! sqlx's own `Transaction` cannot give its connection up, and on MySQL it does not roll back a
 //! `BEGIN` whose future was dropped.
 
+use std::mem;
+
 use sqlx::pool::PoolConnection;
-use sqlx::{Executor, SqlStr};
+use sqlx::{Connection, Execute, Executor, SqlSafeStr, SqlStr};
 use sqlx_core::transaction::TransactionManager;
 
-use super::SqlDatabase;
+use super::control::Control;
 
-pub(super) struct Link<DB: SqlDatabase> {
+/// Fails unless `SAVEPOINT lock_begin` has opened a transaction. It keeps what reads have seen.
+pub(super) const CONFIRM_BEGIN: &str = "ROLLBACK TO lock_begin";
+
+const CONNECTED: &str = "a link has its connection";
+
+pub struct Link<DB: Control> {
     /// `None` only while this is dropped.
     connection: Option<PoolConnection<DB>>,
-    health: Health,
-    /// Whether the server may have a transaction open.
-    open: bool,
+    pub(super) health: Health,
+    /// Nobody waited for the transaction to begin, so [`CONFIRM_BEGIN`] must precede any write.
+    pub(super) begin_is_unconfirmed: bool,
+    /// The connection was lent without a guard, and the transaction has not been seen open since.
+    pub(super) was_exposed: bool,
+    pub(super) changes: Changes,
+    /// Its owner has dropped it, and a task is undoing its changes.
+    is_orphan: bool,
+}
+
+/// What has to be undone before others may use the connection.
+#[derive(Default)]
+pub(super) struct Changes {
+    /// The server may have a transaction open.
+    pub transaction: bool,
+    pub guard: bool,
+    /// The statement that restores a setting.
+    pub setting: Option<SqlStr>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,29 +60,31 @@ impl Health {
     }
 }
 
-impl<DB: SqlDatabase> Link<DB> {
-    pub fn new(connection: PoolConnection<DB>) -> Self {
+impl<DB: Control> Link<DB> {
+    pub(super) fn new(connection: PoolConnection<DB>) -> Self {
         Self {
             connection: Some(connection),
             health: Health::Sound,
-            open: false,
+            begin_is_unconfirmed: false,
+            was_exposed: false,
+            changes: Changes::default(),
+            is_orphan: false,
         }
     }
 
+    /// The connection, for what leaves its health as it is.
+    pub(super) fn connection(&mut self) -> &mut DB::Connection {
+        self.connection.as_mut().expect(CONNECTED)
+    }
+
     /// The connection for one statement. The caller updates the health when that ends.
-    pub fn engage(&mut self) -> (&mut DB::Connection, &mut Health) {
+    pub(super) fn engage(&mut self) -> (&mut DB::Connection, &mut Health) {
         self.health = Health::Busy;
-        let connection = self.connection.as_mut().expect("a link has its connection");
+        let connection = self.connection.as_mut().expect(CONNECTED);
         (connection, &mut self.health)
     }
 
-    pub fn lend(&mut self) -> &mut DB::Connection {
-        let (connection, health) = self.engage();
-        *health = Health::Lent;
-        connection
-    }
-
-    pub async fn run<'a, T, F>(
+    pub(super) async fn run<'a, T, F>(
         &'a mut self,
         statement: impl FnOnce(&'a mut DB::Connection) -> F,
     ) -> sqlx::Result<T>
@@ -72,56 +97,99 @@ impl<DB: SqlDatabase> Link<DB> {
         outcome
     }
 
-    pub async fn execute(&mut self, sql: &'static str) -> sqlx::Result<()> {
-        self.run(|connection| DB::executor(connection).execute(sql))
-            .await
-            .map(drop)
+    /// Counts the rows that the statement matched.
+    pub(super) async fn execute<'q>(
+        &mut self,
+        query: impl Execute<'q, DB> + 'q,
+    ) -> sqlx::Result<u64> {
+        let result = self.run(|connection| DB::executor(connection).execute(query));
+        Ok(DB::rows_affected(&result.await?))
     }
 
-    pub async fn begin(&mut self, sql: &'static str) -> sqlx::Result<()> {
-        self.open = true;
-        let sql = Some(SqlStr::from_static(sql));
+    pub(super) async fn fetch_optional<'q>(
+        &mut self,
+        query: impl Execute<'q, DB> + 'q,
+    ) -> sqlx::Result<Option<DB::Row>> {
+        self.run(|connection| async move {
+            let row = DB::executor(connection).fetch_optional(query).await?;
+            // MySQL's driver stops at the first row, though the statement can still fail.
+            connection.flush().await.map(|()| row)
+        })
+        .await
+    }
+
+    /// Whether the database accepts a statement.
+    pub(super) async fn succeeds(&mut self, sql: &'static str) -> sqlx::Result<bool> {
+        match self.execute(sql).await {
+            Ok(_) => Ok(true),
+            Err(sqlx::Error::Database(_)) => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Begins so that sqlx knows of it, and makes a savepoint of the body's own `begin`.
+    pub(super) async fn begin_with(&mut self, sql: &'static str) -> sqlx::Result<()> {
+        self.changes.transaction = true;
+        let sql = Some(sql.into_sql_str());
         self.run(|connection| DB::TransactionManager::begin(connection, sql))
             .await
     }
 
-    /// Makes sure that no unseen error has ended the transaction. After one, MySQL would commit
-    /// each further statement by itself, and Postgres would pretend to commit.
-    pub async fn verify(&mut self) -> sqlx::Result<()> {
+    /// Makes sure that the next statement runs in a transaction, which an unseen error may have
+    /// ended.
+    pub(super) async fn verify(&mut self) -> sqlx::Result<()> {
+        if mem::take(&mut self.begin_is_unconfirmed) {
+            return self.execute(CONFIRM_BEGIN).await.map(drop);
+        }
         if self.health == Health::Sound {
             return Ok(());
         }
-        let probed = self.execute(DB::PROBE).await;
-        match probed {
-            Ok(()) if self.depth() == 1 => Ok(()),
-            Err(error) if error.as_database_error().is_none() => Err(error),
-            _ => Err(sqlx::Error::InvalidArgument(
-                "the transaction was ended on `tx.connection()`, or by a query that was dropped; \
-                 return every error of such queries"
-                    .to_owned(),
-            )),
-        }
+        let is_open = DB::is_open(self).await?;
+        self.confirm(is_open)
     }
 
-    pub async fn commit(&mut self) -> sqlx::Result<()> {
-        self.run(DB::TransactionManager::commit).await?;
-        self.open = false;
+    /// Makes sure that a `COMMIT` would store the whole attempt. Postgres reports success for that
+    /// of an aborted transaction, and a guarded connection may have gone on in a second one.
+    pub(super) async fn prepare_commit(&mut self) -> sqlx::Result<()> {
+        if !self.changes.guard {
+            return self.verify().await;
+        }
+        let is_the_same = self.succeeds("RELEASE SAVEPOINT lock_guard").await?;
+        self.confirm(is_the_same)?;
+        self.unguard().await
+    }
+
+    pub(super) async fn commit(&mut self) -> sqlx::Result<()> {
+        match self.depth() {
+            0 => self.execute("COMMIT").await.map(drop)?,
+            _ => self.run(DB::TransactionManager::commit).await?,
+        }
+        self.changes.transaction = false;
         Ok(())
     }
 
     /// Ends the transaction. After an error, dropping the link does.
-    pub async fn roll_back(&mut self) -> sqlx::Result<()> {
-        let outcome = self.run(DB::TransactionManager::rollback).await;
-        self.open = outcome.is_err() || self.depth() > 0;
-        if self.open {
-            self.health = Health::Broken;
+    pub(super) async fn roll_back(&mut self) -> sqlx::Result<()> {
+        let outcome = async {
+            if self.changes.transaction && self.depth() != 1 {
+                self.execute(DB::ROLLBACK).await?;
+            }
+            while self.depth() > 0 {
+                self.run(DB::TransactionManager::rollback).await?;
+            }
+            Ok(())
+        };
+        let outcome = outcome.await;
+        match outcome {
+            Ok(()) => self.changes.transaction = false,
+            Err(_) => self.health = Health::Broken,
         }
         outcome
     }
 
     /// Rolls back and gives up the connection. The row locks are free when this returns, unless the
     /// connection has to be closed instead.
-    pub async fn abandon(mut self) {
+    pub(super) async fn abandon(mut self) {
         if (self.health != Health::Busy || DB::SURVIVES_CANCELLATION)
             && let Err(error) = self.roll_back().await
         {
@@ -129,29 +197,66 @@ impl<DB: SqlDatabase> Link<DB> {
         }
     }
 
+    fn confirm(&mut self, is_open: bool) -> sqlx::Result<()> {
+        if is_open && self.depth() <= 1 {
+            self.was_exposed = false;
+            return Ok(());
+        }
+        Err(sqlx::Error::InvalidArgument(
+            "the transaction was ended on `tx.connection()`, or by a query that was dropped; \
+             return every error of such queries"
+                .to_owned(),
+        ))
+    }
+
+    async fn unguard(&mut self) -> sqlx::Result<()> {
+        if self.changes.guard {
+            DB::unguard(self).await?;
+            self.changes.guard = false;
+        }
+        Ok(())
+    }
+
+    /// The rollback comes first: restoring MySQL's `autocommit` would commit.
+    async fn undo_changes(mut self) -> sqlx::Result<()> {
+        self.roll_back().await?;
+        // After a dropped commit or rollback, SQLite's driver ignores the next of these, which must
+        // not be the next borrower's. It does nothing else now.
+        DB::TransactionManager::start_rollback(self.connection());
+        self.unguard().await?;
+        if let Some(restore) = self.changes.setting.clone() {
+            self.execute(restore).await?;
+            self.changes.setting = None;
+        }
+        Ok(())
+    }
+
     /// How many transactions and savepoints sqlx counts as open.
-    fn depth(&self) -> usize {
+    pub(super) fn depth(&self) -> usize {
         let connection = self.connection.as_deref();
         connection.map_or(0, DB::TransactionManager::get_transaction_depth)
     }
 }
 
-impl<DB: SqlDatabase> Drop for Link<DB> {
+impl<DB: Control> Drop for Link<DB> {
     fn drop(&mut self) {
-        let reusable = match self.health {
+        let Some(connection) = self.connection.take() else {
+            return;
+        };
+        let is_usable = match self.health {
             Health::Sound => true,
             Health::Lent | Health::Busy => DB::SURVIVES_CANCELLATION,
             Health::Broken => false,
         };
-        // Inside a savepoint, sqlx would roll back only that.
-        let reusable = reusable && self.depth() <= 1;
-        match self.connection.take() {
+        let changes = mem::take(&mut self.changes);
+        let is_changed = changes.transaction || changes.guard || changes.setting.is_some();
+        if !is_usable || (is_changed && self.is_orphan) {
             // The server rolls back when the connection closes, and the pool opens another.
-            Some(connection) if !reusable => drop(connection.detach()),
-            Some(mut connection) if self.open => {
-                DB::TransactionManager::start_rollback(&mut connection)
-            }
-            _ => {}
+            drop(connection.detach());
+        } else if is_changed {
+            let mut orphan = Self::new(connection);
+            (orphan.changes, orphan.is_orphan) = (changes, true);
+            tokio::spawn(orphan.undo_changes());
         }
     }
 }

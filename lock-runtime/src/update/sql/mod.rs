@@ -1,8 +1,10 @@
 //! Updates in a transaction on Postgres, MySQL or SQLite.
 
 mod commit;
+mod control;
 mod database;
 mod executor;
+mod failure;
 mod fence;
 mod history;
 mod ids;
@@ -15,9 +17,11 @@ mod rows;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 mod statement;
+mod table;
 mod transaction;
 mod versioned;
 
 pub use self::database::SqlDatabase;
 pub use self::ids::{IntoId, Rows};
-pub use self::versioned::{Bind, Column, Record, Role, Table, Version, Versioned};
+pub use self::table::{Column, Role, Table};
+pub use self::versioned::{Bind, Record, Version, Versioned};

@@ -6,7 +6,9 @@ use sqlx::Postgres;
 use sqlx::error::DatabaseError;
 use sqlx::postgres::{PgConnectOptions, PgDatabaseError, PgSeverity};
 
-use super::database::{Class, RowLock, Rules, SqlDatabase};
+use super::control::Control;
+use super::database::{Class, Rules, SqlDatabase};
+use super::link::Link;
 use crate::store::Dialect;
 use crate::update::request::Isolation;
 
@@ -16,21 +18,10 @@ impl Rules for Postgres {
     const DIALECT: Dialect = Dialect::Postgres;
     const QUOTE: &str = "\"";
     // The lock that the `UPDATE` will take. `FOR UPDATE` would also block foreign keys to the row.
-    const ROW_LOCK: RowLock = RowLock::Clause(" FOR NO KEY UPDATE");
-    // The `COMMIT` of an aborted transaction reports success.
-    const PROBE: &str = "SAVEPOINT lock_probe; RELEASE SAVEPOINT lock_probe";
-    const KEEP_GREATER_TOKEN: &str =
-        " ON CONFLICT (lock_key) DO UPDATE SET token = GREATEST(lock_fences.token, ";
-    const RETURNING: bool = true;
-    const SURVIVES_CANCELLATION: bool = false;
-
-    fn begin(isolation: Isolation, _: u32) -> &'static str {
-        match isolation {
-            Isolation::ReadCommitted => "BEGIN ISOLATION LEVEL READ COMMITTED",
-            Isolation::RepeatableRead => "BEGIN ISOLATION LEVEL REPEATABLE READ",
-            Isolation::Serializable => "BEGIN ISOLATION LEVEL SERIALIZABLE",
-        }
-    }
+    const ROW_LOCK: Option<&str> = Some(" FOR NO KEY UPDATE");
+    const RAISE_FENCE: &str = "INSERT INTO lock_fences (lock_key, token) VALUES ($1, $2) \
+        ON CONFLICT (lock_key) DO UPDATE SET token = GREATEST(lock_fences.token, $3) \
+        RETURNING token";
 
     fn address(options: &PgConnectOptions) -> impl Hash {
         let database = options.get_database().unwrap_or(options.get_username());
@@ -60,5 +51,24 @@ impl Rules for Postgres {
                     && !error.code().starts_with("08")
                     && error.code() != "40003"
             })
+    }
+}
+
+impl Control for Postgres {
+    fn begin(
+        link: &mut Link<Self>,
+        isolation: Isolation,
+        _: u32,
+    ) -> impl Future<Output = sqlx::Result<()>> {
+        link.begin_with(match isolation {
+            Isolation::ReadCommitted => "BEGIN ISOLATION LEVEL READ COMMITTED",
+            Isolation::RepeatableRead => "BEGIN ISOLATION LEVEL REPEATABLE READ",
+            Isolation::Serializable => "BEGIN ISOLATION LEVEL SERIALIZABLE",
+        })
+    }
+
+    /// It needs none: after an error, the transaction refuses every statement.
+    fn guard(_: &mut Link<Self>) -> sqlx::Result<()> {
+        Ok(())
     }
 }

@@ -5,12 +5,21 @@
 //! A retry helps only if it will read the version afresh, so one from outside the attempt, or one
 //! that has been stale before, ends the call.
 
-use super::database::RowLock;
+use std::mem;
+
+use sqlx::Executor;
+
 use super::history::{Revision, RowName};
 use super::statement::Statement;
 use super::{IntoId, Record, Rows, SqlDatabase, Version, Versioned};
 use crate::update::UpdateError;
 use crate::update::attempt::{Attempt, Failure};
+
+enum Read {
+    Plain,
+    /// Holds the row until the attempt ends.
+    Locking,
+}
 
 impl<DB: SqlDatabase> Attempt<DB> {
     /// Reads the row with this id, or gives `NotFound`. Its version is checked only if it is saved
@@ -19,16 +28,12 @@ impl<DB: SqlDatabase> Attempt<DB> {
         let id = id.into_id();
         let contended = &self.session.history.contended;
         let lost_before = !contended.is_empty() && contended.contains(&RowName::of::<T>(&id));
-        let select = Statement::select::<T>(&id);
-        self.load_with(
-            if lost_before {
-                select.locking()
-            } else {
-                select
-            },
-            &id,
-        )
-        .await
+        let read = if lost_before {
+            Read::Locking
+        } else {
+            Read::Plain
+        };
+        self.load_with(read, &id).await
     }
 
     /// Reads rows and locks them until the attempt ends. The locks are taken in the order of the
@@ -42,13 +47,14 @@ impl<DB: SqlDatabase> Attempt<DB> {
     {
         let mut wanted: Vec<_> = ids.into_iter().map(IntoId::into_id).zip(0usize..).collect();
         wanted.sort_unstable();
-        if matches!(DB::ROW_LOCK, RowLock::WriteFirst) {
-            self.write(Statement::touch(&R::Row::TABLE)).await?;
+        if DB::ROW_LOCK.is_none() {
+            let touch = &R::Row::table().sql::<DB>().touch;
+            self.write(Statement::new(touch, |_| Ok(()))).await?;
         }
         let mut rows = Vec::with_capacity(wanted.len());
         for (id, place) in wanted {
-            let select = Statement::select::<R::Row>(&id).locking();
-            rows.push((place, self.load_with::<R::Row>(select, &id).await?));
+            let row: R::Row = self.load_with(Read::Locking, &id).await?;
+            rows.push((place, row));
         }
         rows.sort_unstable_by_key(|(place, _)| *place);
         Ok(R::from_rows(rows.into_iter().map(|(_, row)| row)))
@@ -86,12 +92,8 @@ impl<DB: SqlDatabase> Attempt<DB> {
         self.replace(Statement::delete(row), row, revision).await
     }
 
-    async fn load_with<T: Record<DB>>(
-        &mut self,
-        select: Statement<DB>,
-        id: &T::Id,
-    ) -> Result<T, UpdateError> {
-        let found = self.find::<T>(select, id).await?;
+    async fn load_with<T: Record<DB>>(&mut self, read: Read, id: &T::Id) -> Result<T, UpdateError> {
+        let found = self.find::<T>(read, id).await?;
         let row = T::from_row(&found).map_err(|error| self.explain(error))?;
         let revision = self.revision(&row)?;
         self.session.history.loaded.insert(revision);
@@ -100,10 +102,22 @@ impl<DB: SqlDatabase> Attempt<DB> {
 
     async fn find<T: Record<DB>>(
         &mut self,
-        select: Statement<DB>,
+        read: Read,
         id: &T::Id,
     ) -> Result<DB::Row, UpdateError> {
-        match self.read(select).await? {
+        let sql = T::table().sql::<DB>();
+        let found = if mem::take(&mut self.session.link().begin_is_unconfirmed) {
+            let both = Statement::select::<T>(&sql.select_and_confirm, id);
+            let rows = self.run(|link| link.run(|on| DB::executor(on).fetch_all(both)));
+            rows.await.map(|rows| rows.into_iter().next())
+        } else {
+            let select = match read {
+                Read::Plain => Statement::select::<T>(&sql.select, id),
+                Read::Locking => Statement::select::<T>(&sql.select_and_lock, id),
+            };
+            self.run(|link| link.fetch_optional(select)).await
+        };
+        match found.map_err(|error| self.explain(error))? {
             // SQLite's driver would decode it as 0.
             Some(row) if DB::starts_with_null(&row) => {
                 Err(self.null_version(&RowName::of::<T>(id)))
@@ -113,7 +127,7 @@ impl<DB: SqlDatabase> Attempt<DB> {
                 let RowName { table, id } = RowName::of::<T>(id);
                 Err(UpdateError::NotFound {
                     table: table.to_owned(),
-                    id,
+                    id: id.into(),
                 })
             }
         }
@@ -155,8 +169,13 @@ impl<DB: SqlDatabase> Attempt<DB> {
         revision: Revision,
         was_loaded: bool,
     ) -> UpdateError {
-        if !was_loaded && let Err(error) = self.find::<T>(Statement::select::<T>(id), id).await {
-            return error;
+        if !was_loaded {
+            self.session.history.unfinished_checks += 1;
+            let found = self.find::<T>(Read::Plain, id).await;
+            self.session.history.unfinished_checks -= 1;
+            if let Err(error) = found {
+                return error;
+            }
         }
         let reason = format!(
             "{} is no longer at version {}",

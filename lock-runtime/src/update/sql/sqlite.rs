@@ -3,11 +3,15 @@
 use std::hash::Hash;
 use std::path::Path;
 
-use sqlx::Sqlite;
+use futures_util::FutureExt;
 use sqlx::error::DatabaseError;
 use sqlx::sqlite::SqliteConnectOptions;
+use sqlx::{AssertSqlSafe, SqlSafeStr, Sqlite};
 
-use super::database::{Class, RowLock, Rules, SqlDatabase};
+use super::control::Control;
+use super::database::{Class, Driver, Rules, SqlDatabase};
+use super::link::{Health, Link};
+use crate::reactor;
 use crate::store::Dialect;
 use crate::update::request::Isolation;
 
@@ -15,26 +19,19 @@ const BUSY: u32 = 5;
 const LOCKED: u32 = 6;
 const CONSTRAINT: u32 = 19;
 
+/// A wait for the write lock starts with so many short ones, of so many milliseconds.
+const SHORT_WAITS: i64 = 32;
+const SHORT_WAIT: i64 = 3;
+
 impl SqlDatabase for Sqlite {}
 
 impl Rules for Sqlite {
     const DIALECT: Dialect = Dialect::Sqlite;
     // In double quotes, the name of a missing column would be read as a string.
     const QUOTE: &str = "`";
-    const ROW_LOCK: RowLock = RowLock::WriteFirst;
-    const PROBE: &str = "RELEASE lock_probe; SAVEPOINT lock_probe";
-    const KEEP_GREATER_TOKEN: &str = " ON CONFLICT (lock_key) DO UPDATE SET token = MAX(token, ";
-    const RETURNING: bool = true;
-    // Which matters: a database in memory ends with its last connection.
-    const SURVIVES_CANCELLATION: bool = true;
-
-    fn begin(_: Isolation, attempt: u32) -> &'static str {
-        // A caller that has lost takes the write lock before it reads, and so cannot lose again.
-        match attempt {
-            1 => "BEGIN; SAVEPOINT lock_probe",
-            _ => "BEGIN IMMEDIATE; SAVEPOINT lock_probe",
-        }
-    }
+    const ROW_LOCK: Option<&str> = None;
+    const RAISE_FENCE: &str = "INSERT INTO lock_fences (lock_key, token) VALUES (?, ?) \
+        ON CONFLICT (lock_key) DO UPDATE SET token = MAX(token, ?) RETURNING token";
 
     fn address(options: &SqliteConnectOptions) -> impl Hash {
         let file = options.get_filename();
@@ -53,6 +50,82 @@ impl Rules for Sqlite {
     fn proves_rollback(error: &dyn DatabaseError) -> bool {
         matches!(primary_code(error), Some(BUSY | LOCKED | CONSTRAINT))
     }
+}
+
+impl Control for Sqlite {
+    const ROLLBACK: &str = "SAVEPOINT lock_probe; ROLLBACK";
+    // Which matters: a database in memory ends with its last connection.
+    const SURVIVES_CANCELLATION: bool = true;
+
+    async fn begin(link: &mut Link<Self>, _: Isolation, attempt: u32) -> sqlx::Result<()> {
+        // A caller that has lost takes the write lock before it reads, and so cannot lose again.
+        // That also refuses a connection that its last borrower left in a transaction.
+        if attempt > 1 || link.depth() > 0 {
+            return begin_writing(link).await;
+        }
+        // This begins as `BEGIN` does, and takes no lock. One poll queues it for the connection's
+        // thread, and the first load confirms it, which saves a trip there and back.
+        link.changes.transaction = true;
+        let queued = link.execute("SAVEPOINT lock_begin").now_or_never();
+        queued.transpose()?;
+        (link.health, link.begin_is_unconfirmed) = (Health::Sound, true);
+        Ok(())
+    }
+
+    async fn is_open(link: &mut Link<Self>) -> sqlx::Result<bool> {
+        link.changes.transaction = true;
+        match link.execute("BEGIN").await {
+            Err(sqlx::Error::Database(error)) if error.message().contains("within a") => Ok(true),
+            begun => begun.map(|_| false),
+        }
+    }
+
+    /// This waits for the connection's own thread, which is idle unless a query was dropped.
+    fn guard(link: &mut Link<Self>) -> sqlx::Result<()> {
+        link.changes.guard = true;
+        reactor::block_on(async {
+            link.connection()
+                .lock_handle()
+                .await?
+                .set_commit_hook(|| false);
+            link.verify().await?;
+            link.begin_with("SAVEPOINT lock_guard").await
+        })
+    }
+
+    async fn unguard(link: &mut Link<Self>) -> sqlx::Result<()> {
+        link.connection().lock_handle().await?.remove_commit_hook();
+        Ok(())
+    }
+}
+
+/// Takes the write lock, waiting for as long as the connection's busy timeout allows.
+///
+/// SQLite's own wait sleeps longer after each try, up to 100 ms, so under steady traffic whoever has
+/// waited longest is least likely to win. Short waits start its schedule afresh.
+async fn begin_writing(link: &mut Link<Sqlite>) -> sqlx::Result<()> {
+    let row = link.fetch_optional("PRAGMA busy_timeout").await?;
+    let timeout = Sqlite::read_number(&row.ok_or(sqlx::Error::RowNotFound)?)?;
+    let restore = format!("PRAGMA busy_timeout = {timeout}");
+    let short = format!("PRAGMA busy_timeout = {SHORT_WAIT}; BEGIN IMMEDIATE; {restore}");
+    link.changes.transaction = true;
+    link.changes.setting = Some(AssertSqlSafe(&*restore).into_sql_str());
+    let mut short_waits = SHORT_WAITS.min(timeout / SHORT_WAIT);
+    loop {
+        let sql = match short_waits {
+            0 => format!("{restore}; BEGIN IMMEDIATE"),
+            _ => short.clone(),
+        };
+        match link.execute(AssertSqlSafe(sql)).await {
+            Ok(_) => break,
+            Err(error) if short_waits > 0 && Class::of::<Sqlite>(&error) == Class::Conflict => {
+                short_waits -= 1;
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    link.changes.setting = None;
+    Ok(())
 }
 
 fn primary_code(error: &dyn DatabaseError) -> Option<u32> {

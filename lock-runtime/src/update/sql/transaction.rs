@@ -6,7 +6,6 @@ use sqlx::Pool;
 
 use super::SqlDatabase;
 use super::commit::commit;
-use super::database::Class;
 use super::history::History;
 use super::link::Link;
 use crate::update::UpdateError;
@@ -17,7 +16,7 @@ pub struct Transaction<DB: SqlDatabase> {
     pool: Pool<DB>,
     pub(super) isolation: Isolation,
     /// Held only during an attempt, so that a pause keeps no connection from others.
-    pub(super) link: Option<Link<DB>>,
+    link: Option<Link<DB>>,
     pub(super) history: History,
 }
 
@@ -42,7 +41,17 @@ impl Update<NoDatabase> {
 }
 
 /// The body runs only between a successful `begin` and the attempt's end.
-pub(super) const OPEN: &str = "an attempt has a connection";
+const OPEN: &str = "an attempt has a connection";
+
+impl<DB: SqlDatabase> Transaction<DB> {
+    pub(super) fn link(&mut self) -> &mut Link<DB> {
+        self.parts().0
+    }
+
+    pub(super) fn parts(&mut self) -> (&mut Link<DB>, &mut History) {
+        (self.link.as_mut().expect(OPEN), &mut self.history)
+    }
+}
 
 impl<DB: SqlDatabase> Session for Transaction<DB> {
     fn database(&self) -> Option<u64> {
@@ -53,63 +62,38 @@ impl<DB: SqlDatabase> Session for Transaction<DB> {
 
     async fn begin(&mut self, attempt: u32) -> Result<(), Failure> {
         self.history.start_attempt();
-        let connection = self
-            .pool
-            .acquire()
-            .await
-            .map_err(Failure::from_driver::<DB>)?;
+        // This future is large, and would be copied with every one around it.
+        let connection = Box::pin(self.pool.acquire()).await;
+        let connection = connection.map_err(Failure::from_driver::<DB>)?;
         let link = self.link.insert(Link::new(connection));
-        let begun = link.begin(DB::begin(self.isolation, attempt)).await;
+        let begun = DB::begin(link, self.isolation, attempt).await;
         begun.map_err(Failure::from_driver::<DB>)
     }
 
     async fn commit(&mut self, stacked: usize) -> Result<(), Failure> {
-        let verified = self.link.as_mut().expect(OPEN).verify().await;
-        verified.map_err(Failure::from_driver::<DB>)?;
+        if self.history.unfinished_checks > 0 {
+            return Err(Failure::Final(UpdateError::database(
+                "a write or a fence on `tx` was dropped before its outcome was known; \
+                 await it, or return an error",
+            )));
+        }
+        let prepared = self.link().prepare_commit().await;
+        prepared.map_err(Failure::from_driver::<DB>)?;
         commit(self.link.take().expect(OPEN), stacked).await
     }
 
-    async fn roll_back(&mut self) {
-        if let Some(link) = self.link.take() {
-            link.abandon().await;
+    async fn roll_back(&mut self) -> Result<(), UpdateError> {
+        let Some(mut link) = self.link.take() else {
+            return Ok(());
+        };
+        let may_have_stored = link.was_exposed && !DB::is_open(&mut link).await.unwrap_or(false);
+        link.abandon().await;
+        if may_have_stored {
+            let reason = "the transaction ended on `tx.connection()`, which was taken while a \
+                          dropped query was still running, so later writes may be stored";
+            let reason = reason.to_owned();
+            return Err(UpdateError::CommitUnknown { reason });
         }
-    }
-}
-
-impl Failure {
-    pub(super) fn from_driver<DB: SqlDatabase>(error: sqlx::Error) -> Self {
-        match Self::noting::<DB>(&error) {
-            Self::Final(_) => Self::Final(error.into()),
-            conflict => conflict,
-        }
-    }
-
-    /// For an error that goes on to the body. sqlx's errors cannot be cloned.
-    pub(super) fn noting<DB: SqlDatabase>(error: &sqlx::Error) -> Self {
-        match Class::of::<DB>(error) {
-            Class::Conflict => Self::Conflict(error.to_string()),
-            Class::MissingTable | Class::Other => Self::Final(UpdateError::database(error)),
-        }
-    }
-}
-
-impl UpdateError {
-    pub(super) fn database(reason: impl ToString) -> Self {
-        let reason = reason.to_string();
-        Self::Database {
-            reason,
-            source: None,
-        }
-    }
-}
-
-/// Lets a body that runs queries of its own use `UpdateError` as its error type.
-impl From<sqlx::Error> for UpdateError {
-    fn from(error: sqlx::Error) -> Self {
-        let reason = error.to_string();
-        Self::Database {
-            reason,
-            source: Some(error),
-        }
+        Ok(())
     }
 }

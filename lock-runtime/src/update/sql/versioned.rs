@@ -5,6 +5,8 @@ use std::fmt::Debug;
 use sqlx::error::BoxDynError;
 use sqlx::{Arguments, Database, Encode, FromRow, Type};
 
+use super::Table;
+
 /// A struct that stands for a row with an id and a version. Implement it with the derive.
 #[diagnostic::on_unimplemented(note = "add `#[derive(sqlx::FromRow, Versioned)]` to `{Self}`")]
 pub trait Versioned: Sized + Send + Sync {
@@ -15,7 +17,7 @@ pub trait Versioned: Sized + Send + Sync {
     type Version: Version;
 
     #[doc(hidden)]
-    const TABLE: Table;
+    fn table() -> &'static Table;
 
     #[doc(hidden)]
     fn id_of(row: &Self) -> Self::Id;
@@ -80,38 +82,6 @@ impl<V: Version> Version for Option<V> {
     fn next(self) -> Option<Self> {
         self?.next().map(Some)
     }
-}
-
-#[doc(hidden)]
-pub struct Table {
-    /// `table` or `schema.table`.
-    pub name: &'static str,
-    pub columns: &'static [Column],
-}
-
-impl Table {
-    pub(super) fn version(&self) -> &'static str {
-        let version = self
-            .columns
-            .iter()
-            .find(|column| column.role == Role::Version);
-        version.expect("the derive demands a version").name
-    }
-}
-
-#[doc(hidden)]
-pub struct Column {
-    pub name: &'static str,
-    pub role: Role,
-    pub readonly: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[doc(hidden)]
-pub enum Role {
-    Id,
-    Version,
-    Value,
 }
 
 /// A value that can be a parameter on `DB`.

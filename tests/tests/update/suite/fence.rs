@@ -14,7 +14,7 @@ pub async fn fenced_order(pool: Pool, lease: Lease, id: i64) -> AppResult<u32> {
 }
 
 /// The lease of a hold that has ended.
-async fn past_lease(locks: &Locks, keys: &[&str]) -> Lease {
+pub async fn past_lease(locks: &Locks, keys: &[&str]) -> Lease {
     locks
         .lock_all(keys)
         .run_with(async |lease| lease)

@@ -3,8 +3,10 @@
 mod bad_input;
 mod conditions;
 mod derive;
+mod dropped;
 mod fence;
 mod forms;
+mod lent;
 mod locked;
 mod processes;
 mod versions;

@@ -1,0 +1,38 @@
+//! How each database opens a transaction, and keeps a lent connection inside it.
+//!
+//! Some errors end a transaction on MySQL and SQLite, which then commit each further statement by
+//! itself. The attempt refuses such statements, but does not see those on `tx.connection()`. So
+//! before it lends the connection, it sets a guard: nothing commits until the guard is lifted, and
+//! the savepoint `lock_guard` tells at the end whether the transaction is still the same one.
+
+use super::database::Driver;
+use super::link::Link;
+use crate::update::request::Isolation;
+
+pub trait Control: Driver {
+    /// Ends the transaction, and succeeds if there is none.
+    const ROLLBACK: &str = "ROLLBACK";
+
+    /// Whether a connection is fit for use after a statement's future was dropped.
+    const SURVIVES_CANCELLATION: bool = false;
+
+    fn begin(
+        link: &mut Link<Self>,
+        isolation: Isolation,
+        attempt: u32,
+    ) -> impl Future<Output = sqlx::Result<()>> + Send;
+
+    /// Whether a transaction is open and can commit.
+    fn is_open(link: &mut Link<Self>) -> impl Future<Output = sqlx::Result<bool>> + Send {
+        // Outside a transaction a savepoint lasts for one statement, and an aborted one takes none.
+        link.succeeds("SAVEPOINT lock_probe; RELEASE SAVEPOINT lock_probe")
+    }
+
+    /// Sets the guard and records that on the link. It cannot await, as `connection()` does not.
+    fn guard(link: &mut Link<Self>) -> sqlx::Result<()>;
+
+    /// Lifts as much of the guard as would stop a `COMMIT`.
+    fn unguard(_: &mut Link<Self>) -> impl Future<Output = sqlx::Result<()>> + Send {
+        async { Ok(()) }
+    }
+}

@@ -1,0 +1,44 @@
+//! What a driver's error means for an attempt.
+
+use super::SqlDatabase;
+use super::database::Class;
+use crate::update::UpdateError;
+use crate::update::attempt::Failure;
+
+impl Failure {
+    pub(super) fn from_driver<DB: SqlDatabase>(error: sqlx::Error) -> Self {
+        match Self::noting::<DB>(&error) {
+            Self::Final(_) => Self::Final(error.into()),
+            conflict => conflict,
+        }
+    }
+
+    /// For an error that goes on to the body. sqlx's errors cannot be cloned.
+    pub(super) fn noting<DB: SqlDatabase>(error: &sqlx::Error) -> Self {
+        match Class::of::<DB>(error) {
+            Class::Conflict => Self::Conflict(error.to_string()),
+            Class::MissingTable | Class::Other => Self::Final(UpdateError::database(error)),
+        }
+    }
+}
+
+impl UpdateError {
+    pub(super) fn database(reason: impl ToString) -> Self {
+        let reason = reason.to_string();
+        Self::Database {
+            reason,
+            source: None,
+        }
+    }
+}
+
+/// Lets a body that runs queries of its own use `UpdateError` as its error type.
+impl From<sqlx::Error> for UpdateError {
+    fn from(error: sqlx::Error) -> Self {
+        let reason = error.to_string();
+        Self::Database {
+            reason,
+            source: Some(error),
+        }
+    }
+}
