@@ -123,15 +123,16 @@ pub use crate::update::{Attempt, UpdateError};
 /// What the macros' output and `lockctl` call. It is not part of the public API.
 #[doc(hidden)]
 pub mod __private {
-    use std::fmt::Display;
+    use std::fmt::{Arguments, Display};
 
     use crate::LockRequest;
     pub use crate::duration::parse_duration;
     pub use crate::observe::Site;
     pub use crate::update::private::*;
 
-    pub fn lock(site: &'static Site, key: impl Display) -> LockRequest {
-        LockRequest::new(*site, [key])
+    #[inline]
+    pub fn lock(site: &'static Site, key: Arguments<'_>) -> LockRequest {
+        LockRequest::one(*site, key)
     }
 
     pub fn lock_all(site: &'static Site, keys: impl IntoIterator<Item: Display>) -> LockRequest {

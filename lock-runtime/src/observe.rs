@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use tracing::Span;
+use tracing::span::EnteredSpan;
 
 use crate::LockError;
 
@@ -49,8 +50,9 @@ impl Watch {
         }
     }
 
-    pub fn span(&self) -> &Span {
-        &self.span
+    #[inline]
+    pub fn enter(&self) -> Option<EnteredSpan> {
+        (!self.span.is_none()).then(|| self.span.clone().entered())
     }
 
     /// Ends the phase with this outcome, and passes it on.

@@ -10,7 +10,7 @@
 //! ```text
 //! async fn book(id: u64) -> Result<Ticket, AppError> {
 //!     let request = lock(&Site { .. }, format_args!("seat:{}", id)).ttl(Duration::new(5, 0));
-//!     request.run_with(move |_| async move { work }).await?
+//!     request.guard(move |_| async move { work }).await?
 //! }
 //! ```
 //!
@@ -98,12 +98,15 @@ fn run(lock: &Lock, function: &Function, start: &TokenStream) -> TokenStream {
         }
         (_, None) => {
             let block = function.block(quote!(#hint #work));
-            quote!(run_with(move |_| async move #block).await)
+            quote!(guard(move |_| async move #block).await)
         }
         (_, Some(name)) => {
             let lease = local("__lease");
             let block = function.block(quote!(#hint let #name = &#lease; #work));
-            quote!(run_with(move |#lease| async move #block).await)
+            quote!(guard(move |#lease| {
+                let #lease = ::core::clone::Clone::clone(#lease);
+                async move #block
+            }).await)
         }
     }
 }

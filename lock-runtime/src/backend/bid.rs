@@ -6,11 +6,9 @@ use std::time::Duration;
 use super::effects::{Effects, unexpected};
 use super::terms::{certain_until, retry_pause};
 use super::{Claim, Terms};
-use crate::clock::Moment;
+use crate::clock::{Moment, Nanos};
 use crate::error::Failure;
-use crate::store::{
-    Acquire, Answer, IfBusy, Operation, Owner, Reply, StoreError, StoreToken, Wakeup,
-};
+use crate::store::{Answer, IfBusy, Owner, Reply, StoreError, StoreToken, Wakeup};
 
 /// Keeps the entry alive, and makes up for a missed wake-up.
 const HEARTBEAT: Duration = Duration::from_millis(250);
@@ -46,7 +44,17 @@ enum State {
 pub(super) struct Won {
     pub token: StoreToken,
     pub sent: Moment,
-    pub lease: Duration,
+    pub lease: Nanos,
+}
+
+impl Won {
+    pub fn from(reply: Option<Reply>, sent: Moment, now: Moment) -> Option<Self> {
+        let Reply::Granted { token, lease } = reply? else {
+            return None;
+        };
+        let lease = lease.into();
+        (certain_until(sent, lease) > now).then_some(Self { token, sent, lease })
+    }
 }
 
 impl Bid {
@@ -107,14 +115,7 @@ impl Bid {
         };
         self.terms = head.intent.terms;
         self.state = State::Asking { outdated: false };
-        let acquire = Acquire {
-            mode: self.terms.mode,
-            lease: self.terms.lease(),
-            at_least: self.terms.at_least,
-            if_busy,
-            function: head.intent.site.function,
-        };
-        fx.send(key, self.owner, Operation::Acquire(acquire));
+        fx.send(key, self.owner, head.intent.acquire(if_busy));
     }
 
     /// Takes in an answer. If the line has no use for a grant, the bid goes on as before.
@@ -126,11 +127,11 @@ impl Bid {
     ) -> Result<Option<Won>, StoreError> {
         let outdated = matches!(self.state, State::Asking { outdated: true });
         (self.state, self.outlook) = (State::Due(now), None);
+        if let Some(won) = Won::from(answer.as_ref().ok().copied(), sent, now) {
+            (self.placed, self.failures) = (true, 0);
+            return Ok(Some(won));
+        }
         let error = match answer {
-            Ok(Reply::Granted { token, lease }) if certain_until(sent, lease) > now => {
-                (self.placed, self.failures) = (true, 0);
-                return Ok(Some(Won { token, sent, lease }));
-            }
             Ok(Reply::Busy { expires_in, wakeup }) => {
                 self.failures = 0;
                 if !outdated {

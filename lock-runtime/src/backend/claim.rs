@@ -1,17 +1,16 @@
 //! One caller's stake in one key: all that the caller and the table share.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
-use compact_str::CompactString;
 use tokio::sync::Notify;
 
 use super::Terms;
 use crate::clock::Moment;
 use crate::error::Failure;
 use crate::observe::Site;
-use crate::store::StoreError;
+use crate::store::{self, IfBusy, Operation, StoreError};
 
 /// What a caller wants of each of its keys.
 #[derive(Clone, Copy, Debug)]
@@ -26,37 +25,54 @@ pub(crate) struct Intent {
     pub nested: bool,
 }
 
-/// A claim waits, is granted or refused, and ends. Only the table moves it along, and calls
-/// [`notify`](Self::notify) once it has let go of its own lock.
+impl Intent {
+    pub(super) fn acquire(&self, if_busy: IfBusy) -> Operation {
+        Operation::Acquire(store::Acquire {
+            mode: self.terms.mode,
+            lease: self.terms.lease().into(),
+            at_least: self.terms.at_least.into(),
+            if_busy,
+            function: self.site.function,
+        })
+    }
+}
+
+/// A claim waits, is granted or refused, and ends. Only the table moves it along, under its own
+/// lock, and calls [`notify`](Self::notify) once it has let go of that.
 pub(crate) struct Claim {
     /// With the namespace.
     pub key: Arc<str>,
     namespace_len: u16,
     pub intent: Intent,
-    /// The fencing token, or why there is none.
-    verdict: OnceLock<Result<i64, Box<Failure>>>,
+    /// The fencing token, and zero until the grant.
+    token: AtomicI64,
+    /// Why it was refused or, once it has a token, why its release failed.
+    failure: OnceLock<Box<Failure>>,
     /// The lease's end. Once it is `Moment::PAST` again it stays so.
     until: AtomicU64,
-    released: OnceLock<Result<(), Box<StoreError>>>,
+    released: AtomicBool,
     stopped: AtomicBool,
     /// The caller, its re-entrant calls and its commits in flight. The last of them ends the claim.
     keepers: AtomicU32,
+    /// Both sides swap this between their write and their read, so either a watcher sees a change
+    /// or the table sees the watcher.
+    watched: AtomicBool,
     changed: Notify,
 }
 
 impl Claim {
     pub fn new(namespace: &str, key: &str, intent: Intent) -> Arc<Self> {
-        let mut full_key = CompactString::new(namespace);
-        full_key.push_str(key);
         Arc::new(Self {
-            key: full_key.as_str().into(),
+            key: join(namespace, key),
             namespace_len: u16::try_from(namespace.len()).expect("namespaces are short"),
             intent,
-            verdict: OnceLock::new(),
+            token: AtomicI64::new(0),
+            failure: OnceLock::new(),
             until: AtomicU64::new(Moment::PAST.0),
-            released: OnceLock::new(),
+            released: AtomicBool::new(false),
             stopped: AtomicBool::new(false),
             keepers: AtomicU32::new(1),
+            watched: AtomicBool::new(false),
             changed: Notify::new(),
         })
     }
@@ -66,13 +82,20 @@ impl Claim {
         &self.key[self.namespace_len.into()..]
     }
 
+    pub fn token(&self) -> Option<i64> {
+        Some(self.token.load(Acquire)).filter(|&token| token > 0)
+    }
+
     /// The token or the refusal, once there is one.
     pub fn verdict(&self) -> Option<Result<i64, Failure>> {
-        let verdict = self.verdict.get()?.as_ref();
-        Some(verdict.copied().map_err(|failure| Failure::clone(failure)))
+        // Read first, so that a failed release is not taken for a refusal.
+        let failure = self.failure.get();
+        let token = self.token().map(Ok);
+        token.or_else(|| Some(Err(Failure::clone(failure?))))
     }
 
     /// The lease's end, unless it has come. After one `None`, no late renewal brings the lease back.
+    #[inline]
     pub fn held_until(&self, now: Moment) -> Option<Moment> {
         let end_if_over = |until| (Moment(until) <= now).then_some(Moment::PAST.0);
         self.until
@@ -82,12 +105,16 @@ impl Claim {
     }
 
     /// How the release went, once the caller need wait for it no longer.
-    pub fn released(&self) -> Option<Result<(), StoreError>> {
-        let released = self.released.get()?.as_ref();
-        Some(released.copied().map_err(|error| StoreError::clone(error)))
+    #[inline]
+    pub fn released(&self) -> Option<Result<(), Failure>> {
+        self.released.load(Acquire).then(|| {
+            let failure = self.failure.get();
+            failure.map_or(Ok(()), |failure| Err(Failure::clone(failure)))
+        })
     }
 
     /// Whether shutdown wants the body stopped.
+    #[inline]
     pub fn is_stopped(&self) -> bool {
         self.stopped.load(Acquire)
     }
@@ -102,16 +129,28 @@ impl Claim {
         self.keepers.fetch_sub(1, AcqRel) == 1
     }
 
+    pub fn has_one_keeper(&self) -> bool {
+        self.keepers.load(Acquire) == 1
+    }
+
     /// Waits until `look` finds something.
     pub async fn watch<T>(&self, look: impl Fn(&Self) -> Option<T>) -> T {
         loop {
-            // Made before the look, so that it catches a change that comes right after.
-            let changed = self.changed.notified();
             if let Some(found) = look(self) {
                 return found;
             }
-            changed.await;
+            // Made before the second look, so that it catches a change that comes right after.
+            let changed = self.changed.notified();
+            self.watched.swap(true, AcqRel);
+            if look(self).is_none() {
+                changed.await;
+            }
         }
+    }
+
+    /// Called after a change. Returns whether anyone must be told of it.
+    pub(super) fn take_watchers(&self) -> bool {
+        self.watched.swap(false, AcqRel)
     }
 
     pub(super) fn notify(&self) {
@@ -120,11 +159,11 @@ impl Claim {
 
     pub(super) fn grant(&self, token: i64, until: Moment) {
         self.until.store(until.0, Release);
-        self.verdict.get_or_init(|| Ok(token));
+        self.token.store(token, Release);
     }
 
     pub(super) fn refuse(&self, failure: Failure) {
-        self.verdict.get_or_init(|| Err(Box::new(failure)));
+        self.failure.get_or_init(|| Box::new(failure));
     }
 
     /// Moves the lease's end. Returns false if the lease has been seen to be over.
@@ -140,10 +179,20 @@ impl Claim {
     }
 
     pub(super) fn report_release(&self, outcome: Result<(), StoreError>) {
-        self.released.get_or_init(|| outcome.map_err(Box::new));
+        if let Err(error) = outcome {
+            self.failure.get_or_init(|| Box::new(Failure::Store(error)));
+        }
+        self.released.store(true, Release);
     }
 
     pub(super) fn stop(&self) {
         self.stopped.store(true, Release);
     }
+}
+
+/// Most keys need no allocation but the result's.
+fn join(namespace: &str, key: &str) -> Arc<str> {
+    let mut whole = compact_str::CompactString::new(namespace);
+    whole.push_str(key);
+    whole.as_str().into()
 }

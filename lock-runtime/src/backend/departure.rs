@@ -40,7 +40,7 @@ impl Departure {
             resent: false,
             report_by: Some(now + STORE_TIMEOUT),
             caller,
-            expired_by: now + terms.lease().max(terms.at_least).max(STORE_TIMEOUT),
+            expired_by: now + terms.lease().max(terms.at_least).max(STORE_TIMEOUT.into()),
         }
     }
 
@@ -97,6 +97,6 @@ impl Departure {
             tracing::warn!(backend = &*fx.backend, key, %error, "release failed; retrying");
         }
         claim.report_release(outcome);
-        fx.changed.push(claim);
+        fx.announce(&claim);
     }
 }

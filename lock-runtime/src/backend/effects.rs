@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::Claim;
 use crate::clock::Moment;
-use crate::store::{Operation, Owner, Reply, Request, StoreError};
+use crate::store::{MemoryStore, Operation, Owner, Reply, Request, StoreError};
 
 /// Claims whose callers must be woken.
 pub(super) type Changed = SmallVec<[Arc<Claim>; 2]>;
@@ -16,23 +16,46 @@ pub(super) struct Effects {
     pub now: Moment,
     pub requests: Vec<Request>,
     pub changed: Changed,
-    last_owner: Owner,
+    next_owner: Owner,
+    /// The store, if it is one that a free key can be taken from without a request.
+    memory: Option<MemoryStore>,
 }
 
 impl Effects {
-    pub fn new(backend: Arc<str>, last_owner: Owner) -> Self {
+    pub fn new(backend: Arc<str>, first_owner: Owner, memory: Option<MemoryStore>) -> Self {
         Self {
             backend,
             now: Moment::PAST,
             requests: Vec::new(),
             changed: Changed::new(),
-            last_owner,
+            next_owner: first_owner,
+            memory,
         }
     }
 
+    pub fn next_owner(&self) -> Owner {
+        self.next_owner
+    }
+
     pub fn new_owner(&mut self) -> Owner {
-        self.last_owner.serial = self.last_owner.serial.wrapping_add(1);
-        self.last_owner
+        let owner = self.next_owner;
+        self.next_owner.serial = owner.serial.wrapping_add(1);
+        owner
+    }
+
+    /// Tells whoever watches the claim that it has changed.
+    pub fn announce(&mut self, claim: &Arc<Claim>) {
+        if claim.take_watchers() {
+            self.changed.push(Arc::clone(claim));
+        }
+    }
+
+    /// The reply of the memory store, unless that fails or the store is another.
+    #[inline]
+    pub fn ask_now(&self, key: &Arc<str>, owner: Owner, operation: Operation) -> Option<Reply> {
+        self.memory
+            .as_ref()?
+            .reply(key, owner, &operation, self.now)
     }
 
     pub fn send(&mut self, key: &Arc<str>, owner: Owner, operation: Operation) {

@@ -9,7 +9,7 @@ use super::bid::Won;
 use super::effects::{Effects, unexpected};
 use super::terms::{TURN, certain_until, retry_pause};
 use super::{Claim, Extent, Terms};
-use crate::clock::Moment;
+use crate::clock::{Moment, Nanos};
 use crate::observe;
 use crate::store::{Answer, Operation, Owner, Reply, StoreToken};
 
@@ -86,7 +86,7 @@ impl Grant {
 
     pub fn admit(&mut self, claim: Arc<Claim>, fx: &mut Effects) {
         claim.grant(self.token.fencing(self.hand_overs), self.end());
-        fx.changed.push(Arc::clone(&claim));
+        fx.announce(&claim);
         self.holders.push(claim);
     }
 
@@ -130,7 +130,7 @@ impl Grant {
         }
         for claim in &self.holders {
             claim.stop();
-            fx.changed.push(Arc::clone(claim));
+            fx.announce(claim);
         }
     }
 
@@ -145,7 +145,7 @@ impl Grant {
             self.lose("no renewal was confirmed in time", fx);
         } else {
             self.renewal = Renewal::Asking { resends: 3 };
-            let lease = self.terms.lease();
+            let lease = self.terms.lease().into();
             fx.send(key, self.owner, Operation::Renew { lease });
             self.warn_if_hung(fx);
         }
@@ -159,7 +159,7 @@ impl Grant {
         let error = match answer {
             Ok(Reply::Renewed { lease }) => {
                 tracing::debug!(backend = &*fx.backend, key, "lease renewed");
-                self.confirm(sent, lease);
+                self.confirm(sent, lease.into());
                 return self.publish_end(fx);
             }
             Ok(Reply::Gone) => return self.lose("the store revoked or forgot the hold", fx),
@@ -171,7 +171,7 @@ impl Grant {
             if self.failures == 1 {
                 tracing::warn!(backend = &*fx.backend, key, %error, "renewal failed; retrying");
             }
-            let pause = retry_pause(self.failures).min(self.terms.ttl / 10);
+            let pause = retry_pause(self.failures).min(Duration::from(self.terms.ttl) / 10);
             self.renewal = Renewal::Due(fx.now + pause);
         }
     }
@@ -184,7 +184,7 @@ impl Grant {
         self.certain.min(self.limit)
     }
 
-    fn confirm(&mut self, sent: Moment, lease: Duration) {
+    fn confirm(&mut self, sent: Moment, lease: Nanos) {
         let certain = certain_until(sent, lease);
         if certain > self.certain {
             (self.certain, self.vouched) = (certain, sent + lease);
@@ -196,7 +196,7 @@ impl Grant {
             let reaches_limit = self.certain >= self.limit;
             self.renewal = Renewal::Due(match reaches_limit {
                 true => Moment::NEVER,
-                false => sent + lease / 3,
+                false => sent + Nanos(lease.0 / 3),
             });
         }
     }
@@ -206,7 +206,7 @@ impl Grant {
             .holders
             .iter()
             .filter(|claim| !claim.move_end(self.end()));
-        fx.changed.extend(over.cloned());
+        over.for_each(|claim| fx.announce(claim));
     }
 
     fn lose(&mut self, cause: &str, fx: &mut Effects) {
@@ -214,14 +214,14 @@ impl Grant {
         for claim in &self.holders {
             claim.end_lease();
             observe::loss(claim.intent.site, &fx.backend, claim.name(), cause);
-            fx.changed.push(Arc::clone(claim));
+            fx.announce(claim);
         }
     }
 
     fn warn_if_hung(&mut self, fx: &Effects) {
         let held = fx.now - self.arrived;
         if self.terms.extent == Extent::Unbounded
-            && held >= self.terms.ttl * SUSPICIOUS_LEASES
+            && held >= Duration::from(self.terms.ttl) * SUSPICIOUS_LEASES
             && !std::mem::replace(&mut self.warned, true)
             && let Some(claim) = self.holders.first()
         {

@@ -14,14 +14,16 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::Claim;
-use super::bid::Bid;
+use super::bid::{Bid, Won};
 use super::departure::Departure;
 use super::effects::Effects;
 use super::grant::Grant;
 use super::waiters::Waiters;
 use crate::clock::Moment;
 use crate::error::Failure;
-use crate::store::{Answer, Mode, Operation, Request, STORE_TIMEOUT, StoreError, StoreErrorKind};
+use crate::store::{
+    Answer, IfBusy, Mode, Operation, Reply, Request, STORE_TIMEOUT, StoreError, StoreErrorKind,
+};
 
 /// How a claim came to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,10 +58,12 @@ impl Line {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.waiters.head().is_none()
-            && self.bid.is_none()
-            && self.grants.is_empty()
-            && self.departures.is_empty()
+        self.is_calm() && self.grants.is_empty()
+    }
+
+    /// Whether nobody is on the way in or out.
+    fn is_calm(&self) -> bool {
+        self.waiters.head().is_none() && self.bid.is_none() && self.departures.is_empty()
     }
 
     /// Whether the store is about to be told something, or a holder passes the test.
@@ -71,6 +75,9 @@ impl Line {
     }
 
     pub fn enter(&mut self, claim: &Arc<Claim>, fx: &mut Effects) {
+        if self.is_empty() && self.take_at_once(claim, fx) {
+            return;
+        }
         if self.waiters.head().is_none() {
             // The bid of a caller who has left may be refused by a hold that is over by now.
             self.wake();
@@ -78,7 +85,7 @@ impl Line {
             && let Some(failure) = self.obstacle()
         {
             claim.refuse(failure);
-            return fx.changed.push(Arc::clone(claim));
+            return fx.announce(claim);
         }
         self.waiters.push(Arc::clone(claim));
     }
@@ -107,8 +114,13 @@ impl Line {
             Ending::Unused => Operation::Withdraw,
             Ending::Abandoned | Ending::Returned => Operation::Release,
         };
-        let departure = Departure::new(grant.owner, &grant.terms, operation, Some(holder), fx.now);
-        self.departures.push(departure);
+        if fx.ask_now(&claim.key, grant.owner, operation) == Some(Reply::Released) {
+            holder.report_release(Ok(()));
+        } else {
+            let departure =
+                Departure::new(grant.owner, &grant.terms, operation, Some(holder), fx.now);
+            self.departures.push(departure);
+        }
         self.grants.swap_remove(place);
     }
 
@@ -172,6 +184,12 @@ impl Line {
 
     /// Does all that is due, and returns when something next will be.
     pub fn advance(&mut self, key: &Arc<str>, fx: &mut Effects) -> Moment {
+        if self.is_calm() {
+            let due = self.grants.iter().map(Grant::due).min();
+            if due.is_none_or(|due| due > fx.now) {
+                return due.unwrap_or(Moment::NEVER);
+            }
+        }
         self.advance_grants(key, fx);
         self.advance_departures(key, fx);
         // Before the bid: its next request would make the answer that is at hand look unknown.
@@ -186,6 +204,20 @@ impl Line {
             .chain(self.departures.iter().map(Departure::due))
             .chain(self.bid.as_deref().map(Bid::due))
             .fold(waiters, Moment::min)
+    }
+
+    /// The memory store needs no bid for a free key. After any other answer the bid
+    /// follows with the same owner, and so repeats the request.
+    fn take_at_once(&mut self, claim: &Arc<Claim>, fx: &mut Effects) -> bool {
+        let acquire = claim.intent.acquire(IfBusy::Leave);
+        let reply = fx.ask_now(&claim.key, fx.next_owner(), acquire);
+        let Some(won) = Won::from(reply, fx.now, fx.now) else {
+            return false;
+        };
+        let mut grant = Grant::new(fx.new_owner(), claim.intent.terms, won, fx.now);
+        grant.admit(Arc::clone(claim), fx);
+        self.grants.push(grant);
+        true
     }
 
     fn find_holder(&self, claim: &Arc<Claim>) -> Option<(usize, usize)> {

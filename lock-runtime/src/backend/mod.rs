@@ -18,14 +18,15 @@ mod driver;
 mod effects;
 mod grant;
 mod line;
+mod lines;
 mod shared;
 #[cfg(test)]
 mod simulation;
 mod table;
 mod terms;
-mod timers;
 mod waiters;
 
+use std::any::Any;
 use std::sync::Arc;
 
 use compact_str::CompactString;
@@ -60,7 +61,8 @@ impl Backend {
             client: client.id(),
             serial: fastrand::u64(..),
         };
-        let table = Table::new(Effects::new(Arc::clone(&name), first_owner));
+        let memory = (&*store as &dyn Any).downcast_ref().cloned();
+        let table = Table::new(Effects::new(Arc::clone(&name), first_owner, memory));
         let shared = Arc::new(Shared::new(store, table));
         reactor::handle().spawn(driver::drive(Arc::clone(&shared), signals));
         Arc::new(Self {

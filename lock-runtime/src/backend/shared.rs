@@ -98,6 +98,9 @@ impl Shared {
 
 /// Callers are woken outside the lock: a waker can run any code, a guard's `Drop` included.
 fn unlock(mut state: MutexGuard<'_, State>) {
+    if state.table.effects.changed.is_empty() {
+        return;
+    }
     let changed = mem::take(&mut state.table.effects.changed);
     drop(state);
     changed.iter().for_each(|claim| claim.notify());

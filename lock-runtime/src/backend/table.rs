@@ -5,12 +5,9 @@
 
 use std::sync::Arc;
 
-use hashbrown::HashMap;
-use hashbrown::hash_map::EntryRef;
-
 use super::effects::Effects;
 use super::line::Line;
-use super::timers::{Timer, Timers};
+use super::lines::{Lines, Place};
 use super::{Claim, Ending};
 use crate::clock::Moment;
 use crate::error::Failure;
@@ -18,18 +15,10 @@ use crate::store::{Answer, Request, STORE_TIMEOUT};
 
 /// The most lines that one tick serves, so that callers are not kept from the table for long.
 const LINES_PER_TICK: usize = 512;
-/// A map this small is not worth shrinking.
-const SMALL_MAP: usize = 1024;
-const SPARE_LINES: usize = 256;
 
 pub(super) struct Table {
     pub effects: Effects,
-    lines: HashMap<Arc<str>, Slot>,
-    /// One for each line, no later than the line is due. An early one only costs a look.
-    timers: Timers,
-    /// Empty lines, kept for their allocations.
-    #[expect(clippy::vec_box, reason = "the box is one of them")]
-    spare: Vec<Box<Line>>,
+    lines: Lines,
     admission: Admission,
 }
 
@@ -48,18 +37,11 @@ impl Admission {
     }
 }
 
-struct Slot {
-    line: Box<Line>,
-    timer: Option<Timer>,
-}
-
 impl Table {
     pub fn new(effects: Effects) -> Self {
         Self {
             effects,
-            lines: HashMap::new(),
-            timers: Timers::default(),
-            spare: Vec::new(),
+            lines: Lines::default(),
             admission: Admission::All,
         }
     }
@@ -69,36 +51,31 @@ impl Table {
     }
 
     pub fn knows(&self, key: &str) -> bool {
-        self.lines.contains_key(key)
+        self.lines.find(key).is_some()
     }
 
     pub fn is_active(&self, awaited: impl Fn(&Claim) -> bool) -> bool {
-        self.lines
-            .values()
-            .any(|slot| slot.line.is_active(&awaited))
+        self.lines.iter().any(|(_, line)| line.is_active(&awaited))
     }
 
     pub fn due(&self) -> Moment {
-        self.timers.due()
+        self.lines.due()
     }
 
     pub fn enter(&mut self, claim: &Arc<Claim>) {
         if !self.admission.lets_in(claim) {
             return claim.refuse(Failure::Closed);
         }
-        if let EntryRef::Vacant(vacant) = self.lines.entry_ref(&claim.key) {
-            let line = self.spare.pop().unwrap_or_default();
-            vacant.insert(Slot { line, timer: None });
-        }
-        self.update(&claim.key, |line, fx| line.enter(claim, fx));
+        let place = self.lines.find_or_open(&claim.key);
+        self.update_at(place, |line, fx| line.enter(claim, fx));
     }
 
     pub fn end(&mut self, claim: &Arc<Claim>, ending: Ending) {
         claim.end_lease();
-        self.effects.changed.push(Arc::clone(claim));
         if !self.update(&claim.key, |line, fx| line.end(claim, ending, fx)) {
             claim.report_release(Ok(()));
         }
+        self.effects.announce(claim);
     }
 
     pub fn limit(&mut self, claim: &Arc<Claim>, limit: Moment) {
@@ -112,8 +89,8 @@ impl Table {
     }
 
     pub fn stalled(&mut self, request: &Request) {
-        let slot = self.lines.get_mut(&request.key);
-        if slot.is_some_and(|slot| slot.line.take_resend(request)) {
+        let place = self.lines.find(&request.key);
+        if place.is_some_and(|place| self.lines.get_mut(place).1.take_resend(request)) {
             self.effects.requests.push(request.clone());
         }
     }
@@ -141,13 +118,10 @@ impl Table {
 
     pub fn tick(&mut self) {
         for _ in 0..LINES_PER_TICK {
-            let Some(key) = self.timers.pop_due(self.effects.now) else {
+            let Some(place) = self.lines.pop_due(self.effects.now) else {
                 break;
             };
-            if let Some(slot) = self.lines.get_mut(&key) {
-                slot.timer = None;
-            }
-            self.update(&key, |_, _| ());
+            self.update_at(place, |_, _| ());
         }
     }
 
@@ -158,39 +132,28 @@ impl Table {
     }
 
     fn update_all(&mut self, event: impl Fn(&mut Line, &mut Effects)) {
-        for key in self.lines.keys().cloned().collect::<Vec<_>>() {
+        let keys = self.lines.iter().map(|(key, _)| Arc::clone(key));
+        for key in keys.collect::<Vec<_>>() {
             self.update(&key, &event);
         }
     }
 
     /// Applies an event to a key's line, and returns whether there was one.
     fn update(&mut self, key: &str, event: impl FnOnce(&mut Line, &mut Effects)) -> bool {
-        let Some((shared_key, slot)) = self.lines.get_key_value_mut(key) else {
-            return false;
-        };
-        event(&mut slot.line, &mut self.effects);
-        let due = slot.line.advance(shared_key, &mut self.effects);
-        if slot.line.is_empty() {
-            self.remove(key);
-        } else if slot.timer.is_none_or(|timer| due < timer.due) {
-            // No later than a release could need it, so that a short call sets its timer once.
-            let due = due.min(self.effects.now + STORE_TIMEOUT);
-            self.timers.cancel(slot.timer);
-            slot.timer = Some(self.timers.start(due, shared_key));
-        }
-        true
+        let place = self.lines.find(key);
+        place.map(|place| self.update_at(place, event)).is_some()
     }
 
-    fn remove(&mut self, key: &str) {
-        let Some(Slot { line, timer }) = self.lines.remove(key) else {
-            return;
-        };
-        self.timers.cancel(timer);
-        if self.spare.len() < SPARE_LINES && line.is_compact() {
-            self.spare.push(line);
-        }
-        if self.lines.capacity() > SMALL_MAP.max(8 * self.lines.len()) {
-            self.lines.shrink_to(2 * self.lines.len());
+    fn update_at(&mut self, place: Place, event: impl FnOnce(&mut Line, &mut Effects)) {
+        let (key, line) = self.lines.get_mut(place);
+        event(line, &mut self.effects);
+        let due = line.advance(key, &mut self.effects);
+        if line.is_empty() {
+            self.lines.close(place);
+        } else if self.lines.is_late(place, due) {
+            // No later than a release could need it, so that one timer serves many short calls.
+            self.lines
+                .set_timer(place, due.min(self.effects.now + STORE_TIMEOUT));
         }
     }
 }

@@ -59,7 +59,7 @@ impl Waiters {
             let refused = test(claim);
             if refused {
                 claim.refuse(failure.clone());
-                fx.changed.push(Arc::clone(claim));
+                fx.announce(claim);
             } else {
                 first_deadline = first_deadline.min(claim.intent.deadline);
             }

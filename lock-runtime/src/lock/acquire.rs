@@ -8,12 +8,14 @@ use std::sync::Arc;
 
 use compact_str::CompactString;
 
+use super::Lease;
 use super::hold::Hold;
 use super::options::{Keys, OnLost};
 use crate::LockError;
 use crate::backend::{Backend, Claim, Extent, Intent};
 use crate::clock::Moment;
 use crate::error::Failure;
+use crate::observe::Watch;
 use crate::store::StoreError;
 
 /// A request that has passed its checks.
@@ -31,34 +33,58 @@ impl Plan {
         failure.at(&self.keys[0], &self.backend.name)
     }
 
-    /// Acquires `keys`, and returns a hold with the time at which it was seen to stand.
-    pub async fn acquire(
+    #[inline]
+    pub fn watch_wait(&self) -> Watch {
+        Watch::wait(self.intent.site, &self.backend.name, &self.keys[0])
+    }
+
+    #[inline]
+    pub fn watch_hold(&self, lease: &Lease) -> Watch {
+        let (site, backend) = (self.intent.site, &self.backend.name);
+        Watch::hold(site, backend, lease.key(), lease.token())
+    }
+
+    /// Acquires `keys`, and returns a hold that was just seen to stand.
+    pub async fn acquire(&self, keys: &[CompactString], now: Moment) -> Result<Hold, LockError> {
+        self.complete(self.enter(keys, now), keys).await
+    }
+
+    /// Puts a lone key in line, which may grant it at once. Several are left to `complete`.
+    #[inline]
+    pub fn enter(&self, keys: &[CompactString], now: Moment) -> Hold {
+        let mut hold = Hold::new(Arc::clone(&self.backend));
+        if keys.len() == 1 {
+            enter(&mut hold, keys, self.intent, now);
+        }
+        hold
+    }
+
+    /// Goes on from [`enter`](Self::enter).
+    pub async fn complete(
         &self,
+        mut hold: Hold,
         keys: &[CompactString],
-        mut now: Moment,
-    ) -> Result<(Hold, Moment), LockError> {
+    ) -> Result<Hold, LockError> {
         loop {
-            let mut hold = Hold::new(Arc::clone(&self.backend));
             if keys.len() == 1 {
-                claim(&mut hold, keys, self.intent, now)
-                    .await
-                    .map_err(|(_, error)| error)?;
+                verdicts(&mut hold, 0).await.map_err(|(_, error)| error)?;
             } else {
                 Box::pin(self.claim_several(&mut hold, keys)).await?;
             }
-            now = Moment::now();
             if let Some(claim) = hold.lease.claims.iter().find(|claim| claim.is_stopped()) {
                 return Err(hold.error(Failure::Closed, claim));
             }
             // No body has run, so a lease that is over already is no loss, only a failed attempt.
+            let now = Moment::now();
             match hold.lease.ended(now) {
-                None => return Ok((hold, now)),
+                None => return Ok(hold),
                 Some(claim) if self.intent.deadline <= now => {
                     let cause = "the lease ended before the body could start";
                     return Err(hold.error(Failure::Store(StoreError::unavailable(cause)), claim));
                 }
-                Some(_) => {}
+                Some(_) => drop(hold),
             }
+            hold = self.enter(keys, now);
         }
     }
 
@@ -111,18 +137,28 @@ async fn claim(
     intent: Intent,
     now: Moment,
 ) -> Result<(), (usize, LockError)> {
+    let first = enter(hold, keys, intent, now);
+    verdicts(hold, first).await
+}
+
+/// Returns the place of the first new claim.
+fn enter(hold: &mut Hold, keys: &[CompactString], intent: Intent, now: Moment) -> usize {
     let first = hold.lease.claims.len();
     for key in keys {
         let claim = Claim::new(hold.backend.namespace(), key, intent);
         hold.lease.claims.push(claim);
     }
     hold.backend.enter(&hold.lease.claims[first..], now);
-    for won in 0..keys.len() {
-        let claim = &hold.lease.claims[first + won];
+    first
+}
+
+async fn verdicts(hold: &mut Hold, first: usize) -> Result<(), (usize, LockError)> {
+    for place in first..hold.lease.claims.len() {
+        let claim = &hold.lease.claims[place];
         if let Err(failure) = claim.watch(Claim::verdict).await {
             let error = hold.error(failure, claim);
-            hold.truncate(first + won, Moment::now());
-            return Err((won, error));
+            hold.truncate(place, Moment::now());
+            return Err((place - first, error));
         }
     }
     Ok(())

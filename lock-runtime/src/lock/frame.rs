@@ -4,7 +4,6 @@
 //! body awaits sees the frame, and a task that it spawns does not.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tokio::sync::RwLock;
@@ -23,7 +22,7 @@ pub(super) struct Frame {
     /// A `COMMIT` has been sent, and no code of the body is left to run.
     pub committing: bool,
     /// Inner calls take turns at these. One is made for a claim when it is first borrowed.
-    pub gates: BTreeMap<usize, Arc<RwLock<()>>>,
+    gates: Box<[Option<Arc<RwLock<()>>>]>,
     /// The gates that this call has passed.
     pub passages: Option<Arc<[Passage]>>,
     /// A body can run an executor of its own, whose tasks are polled above this frame.
@@ -41,13 +40,21 @@ impl Frame {
             mode,
             on_lost,
             committing: false,
-            gates: BTreeMap::new(),
+            gates: Box::default(),
             passages: None,
             task: None,
         }
     }
 
+    pub fn gate(&mut self, place: usize) -> Arc<RwLock<()>> {
+        if self.gates.is_empty() {
+            self.gates = vec![None; self.hold.lease.claims.len()].into();
+        }
+        Arc::clone(self.gates[place].get_or_insert_default())
+    }
+
     /// Whether the end of the lease ends the call.
+    #[inline]
     pub fn is_cancellable(&self) -> bool {
         self.on_lost == OnLost::Cancel && !self.committing
     }

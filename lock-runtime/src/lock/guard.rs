@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::ops::Deref;
+use std::pin::pin;
 use std::time::Duration;
 
 use super::acquire::Plan;
-use super::call::{Call, watch_hold, watch_wait};
+use super::call::Call;
 use super::hold::Hold;
 use super::{Lease, reentry};
 use crate::backend::Ending;
@@ -56,8 +57,10 @@ impl Guard {
 
     pub(super) async fn acquire(plan: &Plan) -> Result<Self, LockError> {
         reentry::check_guard(plan)?;
-        let (hold, _) = watch_wait(plan).end(plan.acquire(&plan.keys, plan.started).await)?;
-        let watch = watch_hold(plan, &hold.lease);
+        let hold = plan
+            .watch_wait()
+            .end(plan.acquire(&plan.keys, plan.started).await)?;
+        let watch = plan.watch_hold(&hold.lease);
         Ok(Self::new(hold, watch))
     }
 
@@ -68,10 +71,11 @@ impl Guard {
         reentry::check_guard(plan)?;
         let mut pause = FIRST_RECHECK;
         loop {
-            let (hold, checked) =
-                watch_wait(plan).end(plan.acquire(&plan.keys, plan.started).await)?;
-            let mut call = Call::new(plan, hold, checked);
-            let met = call.run(|_| condition()).await;
+            let hold = plan
+                .watch_wait()
+                .end(plan.acquire(&plan.keys, plan.started).await)?;
+            let mut call = Call::new(plan, hold);
+            let met = call.run(pin!(async { condition().await })).await;
             let (mut hold, mut watch) = call.into_hold();
             if matches!(met, Ok(true)) && hold.lease.is_held() {
                 return Ok(Self::new(hold, watch));

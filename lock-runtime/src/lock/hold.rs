@@ -43,26 +43,35 @@ impl Hold {
             0 => std::mem::take(&mut self.lease.claims),
             _ => self.lease.claims.drain(first..).collect(),
         };
-        ended.retain(|claim| claim.remove_keeper());
+        if !ended.iter().all(|claim| claim.has_one_keeper()) {
+            ended.retain(|claim| claim.remove_keeper());
+        }
         if !ended.is_empty() {
             self.backend.end(&ended, self.ending, now);
         }
         ended
     }
 
+    /// Lets go of every claim, and returns those that this ended.
+    #[inline]
+    pub fn let_go(&mut self, ending: Ending, now: Moment) -> Claims {
+        self.ending = ending;
+        self.truncate(0, now)
+    }
+
     /// Lets go, and waits until the store knows or has failed.
     pub async fn release(&mut self, ending: Ending, now: Moment) -> Result<(), LockError> {
-        self.ending = ending;
         let mut outcome = Ok(());
-        for claim in self.truncate(0, now) {
-            if let Err(error) = claim.watch(Claim::released).await {
-                outcome = Err(self.error(Failure::Store(error), &claim));
+        for claim in &self.let_go(ending, now) {
+            if let Err(failure) = claim.watch(Claim::released).await {
+                outcome = Err(self.error(failure, claim));
             }
         }
         outcome
     }
 
     /// `Lost`, if the lease is over.
+    #[inline]
     pub fn check(&self, now: Moment) -> Result<(), LockError> {
         let ended = self.lease.ended(now);
         ended.map_or(Ok(()), |claim| Err(self.error(Failure::Lost, claim)))

@@ -82,6 +82,7 @@ impl Lease {
     }
 
     /// The first claim whose lease is over.
+    #[inline]
     pub(super) fn ended(&self, now: Moment) -> Option<&Arc<Claim>> {
         self.claims
             .iter()
@@ -103,8 +104,8 @@ impl Lease {
 }
 
 fn token(claim: &Claim) -> i64 {
-    let verdict = claim.verdict().and_then(Result::ok);
-    verdict.expect("a lease is handed out only once its claims are granted")
+    let token = claim.token();
+    token.expect("a lease is handed out only once its claims are granted")
 }
 
 impl fmt::Debug for Lease {

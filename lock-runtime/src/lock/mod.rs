@@ -11,6 +11,7 @@ mod lease;
 mod options;
 mod reentry;
 mod request;
+mod start;
 
 #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
 pub(crate) use self::commit::{KeptHolds, commit_refused, keep_holds};

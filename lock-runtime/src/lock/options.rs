@@ -1,21 +1,21 @@
 //! A call's options and keys: their defaults and their limits.
 
 use std::num::NonZeroU32;
-use std::time::Duration;
 
 use compact_str::CompactString;
 use smallvec::SmallVec;
 
 use crate::backend::{Extent, Terms};
+use crate::clock::Nanos;
 use crate::error::Failure;
 use crate::store::Mode;
 
-const DAY: Duration = Duration::from_secs(24 * 3600);
-const DEFAULT_TTL: Duration = Duration::from_secs(30);
-const DEFAULT_WAIT: Duration = Duration::from_secs(30);
-const SHORTEST_TTL: Duration = Duration::from_millis(100);
-const LONGEST_TTL: Duration = DAY.saturating_mul(30);
-const LONGEST_MINIMUM_HOLD: Duration = DAY.saturating_mul(366);
+const DAY: u64 = 24 * 3600 * 1000;
+const DEFAULT_TTL: Nanos = Nanos::from_millis(30_000);
+const DEFAULT_WAIT: Nanos = Nanos::from_millis(30_000);
+const SHORTEST_TTL: Nanos = Nanos::from_millis(100);
+const LONGEST_TTL: Nanos = Nanos::from_millis(30 * DAY);
+const LONGEST_MINIMUM_HOLD: Nanos = Nanos::from_millis(366 * DAY);
 const LONGEST_KEY: usize = 1024;
 pub(super) const MOST_KEYS: usize = 10_000;
 
@@ -36,25 +36,26 @@ pub enum OnLost {
 /// The options as they were given.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Options {
-    pub ttl: Option<Duration>,
+    pub ttl: Option<Nanos>,
     pub renew: bool,
-    pub wait: Option<Duration>,
+    pub wait: Option<Nanos>,
     pub shared: bool,
     /// The inner `None` is a count out of range.
     pub permits: Option<Option<NonZeroU32>>,
-    pub at_most: Option<Duration>,
-    pub at_least: Option<Duration>,
+    pub at_most: Option<Nanos>,
+    pub at_least: Option<Nanos>,
     pub on_lost: OnLost,
 }
 
 impl Options {
-    pub fn wait(&self) -> Duration {
+    pub fn wait(&self) -> Nanos {
         self.wait.unwrap_or(match self.at_least {
-            Some(_) => Duration::ZERO,
+            Some(_) => Nanos::ZERO,
             None => DEFAULT_WAIT,
         })
     }
 
+    #[inline]
     pub fn terms(&self, keys: usize) -> Result<Terms, Failure> {
         let mode = match (self.shared, self.permits) {
             (false, None) => Mode::Exclusive,
@@ -65,17 +66,19 @@ impl Options {
         };
         let ttl = self.ttl.unwrap_or(DEFAULT_TTL);
         if !(SHORTEST_TTL..=LONGEST_TTL).contains(&ttl) {
-            return invalid(format!("`ttl` must be from 100 ms to 30 days, not {ttl:?}"));
+            return invalid(format_args!(
+                "`ttl` must be from 100 ms to 30 days, not {ttl:?}"
+            ));
         }
-        let at_most = self.at_most.unwrap_or(Duration::MAX);
-        let at_least = self.at_least.unwrap_or(Duration::ZERO);
+        let at_most = self.at_most.unwrap_or(Nanos::MAX);
+        let at_least = self.at_least.unwrap_or(Nanos::ZERO);
         if at_most < SHORTEST_TTL {
-            return invalid(format!(
+            return invalid(format_args!(
                 "`hold_at_most` must be 100 ms or more, not {at_most:?}"
             ));
         }
         if at_least > LONGEST_MINIMUM_HOLD {
-            return invalid(format!(
+            return invalid(format_args!(
                 "`hold_at_least` must be 366 days or less, not {at_least:?}"
             ));
         }
@@ -87,7 +90,7 @@ impl Options {
         }
         let extent = match self.at_most {
             _ if self.ttl.is_some() && !self.renew => Extent::OneLease { at_most },
-            Some(at_most) => Extent::Renewed { at_most },
+            Some(_) => Extent::Renewed { at_most },
             None => Extent::Unbounded,
         };
         Ok(Terms {
@@ -99,8 +102,9 @@ impl Options {
     }
 }
 
-fn invalid(reason: impl Into<String>) -> Result<Terms, Failure> {
-    Err(Failure::InvalidOption(reason.into()))
+#[cold]
+fn invalid(reason: impl ToString) -> Result<Terms, Failure> {
+    Err(Failure::InvalidOption(reason.to_string()))
 }
 
 pub(crate) fn check_key(key: &str) -> Result<(), Failure> {
@@ -119,6 +123,7 @@ pub(crate) fn excerpt(key: &str) -> &str {
 
 /// Puts keys in the one order in which all callers take them, so that no two can deadlock.
 /// A failure comes with the key at fault.
+#[inline]
 pub(super) fn canonical(keys: &mut Keys) -> Result<(), (Failure, &str)> {
     let count = |reason: &str| Err((Failure::InvalidKey(reason.to_owned()), ""));
     match keys.len() {

@@ -65,8 +65,7 @@ pub(super) fn borrow(plan: &Plan) -> Result<Option<Loan>, LockError> {
                 return Err(Failure::InvalidOption(reason.to_owned()).at(key, &plan.backend.name));
             }
             loan.hold.borrow(claim);
-            loan.gates
-                .push(Arc::clone(frame.gates.entry(place).or_default()));
+            loan.gates.push(frame.gate(place));
         }
         Ok(Some(loan))
     })

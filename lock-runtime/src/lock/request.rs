@@ -1,16 +1,17 @@
 //! The builder behind both the attribute and the API by hand.
 
 use std::borrow::Cow;
-use std::fmt::Display;
+use std::fmt::{self, Display, Write};
+use std::future::poll_fn;
 use std::num::NonZeroU32;
+use std::pin::pin;
 use std::time::Duration;
 
-use compact_str::format_compact;
-use futures_util::future::BoxFuture;
+use compact_str::{CompactString, format_compact};
 
 use super::acquire::Plan;
-use super::call::{Call, Caller};
 use super::options::{Keys, MOST_KEYS, Options, canonical, excerpt};
+use super::start::{Caller, Start};
 use super::{Guard, Lease, OnLost, frame};
 use crate::backend::Intent;
 use crate::clock::Moment;
@@ -36,16 +37,30 @@ impl LockRequest {
     pub(crate) fn new(site: Site, keys: impl IntoIterator<Item: Display>) -> Self {
         // One more than the limit is enough to refuse, even if the iterator has no end.
         let keys = keys.into_iter().take(MOST_KEYS + 1);
+        Self::of(site, keys.map(|key| format_compact!("{key}")).collect())
+    }
+
+    #[inline]
+    pub(crate) fn one(site: Site, key: fmt::Arguments<'_>) -> Self {
+        let mut text = CompactString::default();
+        text.write_fmt(key)
+            .expect("a key's `Display` does not fail");
+        Self::of(site, Keys::from_buf([text]))
+    }
+
+    #[inline]
+    fn of(site: Site, keys: Keys) -> Self {
         Self {
             locks: None,
             backend: None,
-            keys: keys.map(|key| format_compact!("{key}")).collect(),
+            keys,
             site,
             options: Options::default(),
         }
     }
 
     #[doc(hidden)]
+    #[inline]
     pub fn locks(mut self, locks: &Locks) -> Self {
         self.locks = Some(locks.clone());
         self
@@ -59,29 +74,34 @@ impl LockRequest {
 
     /// Sets the length of the lease, from 100 ms to 30 days. Without [`renew`](Self::renew) it is
     /// also the longest that the hold lasts. The default is 30 s, renewed.
+    #[inline]
     pub fn ttl(mut self, ttl: Duration) -> Self {
-        self.options.ttl = Some(ttl);
+        self.options.ttl = Some(ttl.into());
         self
     }
 
     /// Extends the lease for as long as the hold goes on.
+    #[inline]
     pub fn renew(mut self) -> Self {
         self.options.renew = true;
         self
     }
 
     /// Sets the longest wait for all the keys. Zero tries once. The default is 30 s.
+    #[inline]
     pub fn wait(mut self, wait: Duration) -> Self {
-        self.options.wait = Some(wait);
+        self.options.wait = Some(wait.into());
         self
     }
 
     /// Waits without a bound, also through outages of the store.
+    #[inline]
     pub fn wait_forever(self) -> Self {
         self.wait(Duration::MAX)
     }
 
     /// Makes this a read lock, which holds beside other shared holds.
+    #[inline]
     pub fn shared(mut self) -> Self {
         self.options.shared = true;
         self
@@ -94,26 +114,29 @@ impl LockRequest {
     }
 
     /// Ends renewal and the lease this long after the grant, so that a hung body cannot hold for ever.
+    #[inline]
     pub fn hold_at_most(mut self, limit: Duration) -> Self {
-        self.options.at_most = Some(limit);
+        self.options.at_most = Some(limit.into());
         self
     }
 
     /// Keeps others out for this long after the grant, even past a release, a crash or shutdown.
     /// It needs one exclusive key, and makes the default wait zero.
+    #[inline]
     pub fn hold_at_least(mut self, minimum: Duration) -> Self {
-        self.options.at_least = Some(minimum);
+        self.options.at_least = Some(minimum.into());
         self
     }
 
     /// Says what becomes of a body whose lease ends first. A [`Guard`] has no body.
+    #[inline]
     pub fn on_lost(mut self, on_lost: OnLost) -> Self {
         self.options.on_lost = on_lost;
         self
     }
 
     /// Waits for the lock, and returns a guard that holds it.
-    pub async fn acquire(self) -> Result<Guard, LockError> {
+    pub async fn acquire(mut self) -> Result<Guard, LockError> {
         tokio::task::coop::consume_budget().await;
         Guard::acquire(&self.plan(false)?).await
     }
@@ -128,7 +151,7 @@ impl LockRequest {
     /// The condition is checked under the lock. While it is false, the lock is released and tried
     /// again with back-off, until the wait runs out with [`LockError::Busy`].
     pub async fn acquire_when<F: Future<Output = bool>>(
-        self,
+        mut self,
         condition: impl FnMut() -> F,
     ) -> Result<Guard, LockError> {
         Guard::acquire_when(&mut self.plan(false)?, condition).await
@@ -139,7 +162,7 @@ impl LockRequest {
     pub fn run<F: Future>(self, body: F) -> impl Future<Output = Result<F::Output, LockError>> {
         // Each layer that passes the body on has room for a copy of it.
         let body = Box::pin(body);
-        self.run_with(|_| body)
+        self.guard(|_| body)
     }
 
     /// [`run`](Self::run), for a body that wants its [`Lease`].
@@ -147,10 +170,26 @@ impl LockRequest {
         self,
         body: impl FnOnce(Lease) -> F,
     ) -> impl Future<Output = Result<F::Output, LockError>> {
-        let begin = self.begin();
+        self.guard(|lease| {
+            let lease = lease.clone();
+            async move { body(lease).await }
+        })
+    }
+
+    /// What the attribute calls. `make` only makes the body's future, and runs none of it.
+    #[doc(hidden)]
+    pub fn guard<F: Future>(
+        self,
+        make: impl FnOnce(&Lease) -> F,
+    ) -> impl Future<Output = Result<F::Output, LockError>> {
+        let mut start = Start::Asked(self);
         async move {
-            let mut call = begin.await?;
-            let outcome = call.run(body).await;
+            poll_fn(|cx| start.poll(Caller::Async, cx)).await?;
+            let call = start.call();
+            let outcome = {
+                let body = pin!(make(call.lease()));
+                call.run(body).await
+            };
             call.end(outcome.as_ref().err()).await;
             outcome
         }
@@ -159,28 +198,25 @@ impl LockRequest {
     /// Runs a plain function under the lock, blocking this thread while it waits. The function
     /// cannot be stopped: if the lease ends first, the call returns [`LockError::Lost`] afterwards.
     pub fn run_blocking<T>(self, body: impl FnOnce(&Lease) -> T) -> Result<T, LockError> {
-        let mut call = reactor::block_on(Call::begin(&self.plan(false)?, Caller::Blocking))?;
+        let mut start = Start::Asked(self);
+        reactor::block_on(poll_fn(|cx| start.poll(Caller::Blocking, cx)))?;
+        let call = start.call();
         let outcome = call.run_blocking(body);
         reactor::block_on(call.end(outcome.as_ref().err()));
         outcome
     }
 
-    /// In a box, so that a held lock does not pay for the room that its acquire needed, and so that
-    /// this is compiled once and not for each guarded function.
-    fn begin(self) -> BoxFuture<'static, Result<Call, LockError>> {
-        Box::pin(async move {
-            // A loop of calls that never have to wait would otherwise starve its runtime.
-            tokio::task::coop::consume_budget().await;
-            let stoppable = self.options.on_lost == OnLost::Cancel;
-            Call::begin(&self.plan(stoppable)?, Caller::Async).await
-        })
+    pub(super) fn on_loss(&self) -> OnLost {
+        self.options.on_lost
     }
 
-    fn plan(self, stoppable: bool) -> Result<Plan, LockError> {
+    /// Checks the request, and takes its keys.
+    #[inline(always)]
+    pub(super) fn plan(&mut self, stoppable: bool) -> Result<Plan, LockError> {
         let Self {
             locks,
             backend,
-            mut keys,
+            keys,
             site,
             options,
         } = self;
@@ -191,20 +227,20 @@ impl LockRequest {
                 name.unwrap_or(""),
             )
         })?;
-        canonical(&mut keys).map_err(|(failure, key)| failure.at(key, &backend.name))?;
+        canonical(keys).map_err(|(failure, key)| failure.at(key, &backend.name))?;
         let terms = options.terms(keys.len());
         let terms = terms.map_err(|failure| failure.at(&keys[0], &backend.name))?;
         let started = Moment::now();
         let intent = Intent {
             terms,
-            site,
+            site: *site,
             deadline: started + options.wait(),
             stoppable,
             nested: frame::enclosing(|frames| !frames.is_empty()),
         };
         Ok(Plan {
             backend,
-            keys,
+            keys: std::mem::take(keys),
             intent,
             on_lost: options.on_lost,
             started,

@@ -38,17 +38,13 @@ impl Locks {
     /// Starts a request for one key, of 1 to 1,024 bytes.
     #[track_caller]
     pub fn lock(&self, key: impl Display) -> LockRequest {
-        self.lock_all([key])
+        LockRequest::one(by_hand(), format_args!("{key}")).locks(self)
     }
 
     /// Starts a request for all of 1 to 10,000 keys, or none. Order and repeats do not matter.
     #[track_caller]
     pub fn lock_all(&self, keys: impl IntoIterator<Item: Display>) -> LockRequest {
-        let site = Site {
-            function: Location::caller().file(),
-            template: "",
-        };
-        LockRequest::new(site, keys).locks(self)
+        LockRequest::new(by_hand(), keys).locks(self)
     }
 
     fn new(all: Vec<Arc<Backend>>, default: Option<usize>) -> Self {
@@ -78,6 +74,14 @@ impl Locks {
             .iter()
             .map(|backend| &*backend.name)
             .collect()
+    }
+}
+
+#[track_caller]
+fn by_hand() -> Site {
+    Site {
+        function: Location::caller().file(),
+        template: "",
     }
 }
 

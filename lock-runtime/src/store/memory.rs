@@ -2,15 +2,17 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use hashbrown::HashMap;
+use hashbrown::hash_map::EntryRef;
 use parking_lot::Mutex;
 
 use super::{
-    Answer, Caller, Client, ClientId, LockInfo, Operation, Queue, Reply, Request, Store,
+    Answer, Caller, Client, ClientId, LockInfo, Operation, Owner, Queue, Reply, Request, Store,
     StoreError, StoreToken, async_trait,
 };
+use crate::clock::Moment;
 
 /// A store in this process's memory. Clones share their state, so two [`Locks`](crate::Locks) on
 /// clones of one store contend as two processes would.
@@ -26,7 +28,6 @@ struct State {
     clients: HashMap<ClientId, Client>,
     grants: i64,
     failure: Option<StoreError>,
-    started: Instant,
     /// Entries that nobody releases (minimum holds) are swept when there are this many keys.
     sweep_at: usize,
 }
@@ -63,6 +64,19 @@ impl MemoryStore {
     pub fn recover(&self) {
         self.state.lock().failure = None;
     }
+
+    /// Carries out a request as of `sent`, which spares a reading of the clock. The lease then
+    /// starts just when its holder takes it to, and no other entry ends early.
+    #[inline]
+    pub(crate) fn reply(
+        &self,
+        key: &Arc<str>,
+        owner: Owner,
+        operation: &Operation,
+        sent: Moment,
+    ) -> Option<Reply> {
+        self.state.lock().apply(key, owner, operation, sent).ok()
+    }
 }
 
 impl fmt::Debug for MemoryStore {
@@ -78,36 +92,53 @@ impl Default for State {
             clients: HashMap::new(),
             grants: 0,
             failure: None,
-            started: Instant::now(),
             sweep_at: FIRST_SWEEP,
         }
     }
 }
 
 impl State {
+    fn check(&self) -> Result<(), StoreError> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
     /// The store's time, unless it is set to fail.
     fn now(&self) -> Result<Duration, StoreError> {
-        match &self.failure {
-            Some(error) => Err(error.clone()),
-            None => Ok(self.started.elapsed()),
-        }
+        self.check().map(|()| Moment::now() - Moment::PAST)
     }
 
     fn answer(&mut self, request: &Request) -> Answer {
-        let now = self.now()?;
-        let token = StoreToken::new(self.grants + 1)?;
-        let queue = self.queues.entry_ref(&request.key).or_default();
-        let reply = queue.apply(request.owner, &request.operation, now, token, |terms| {
-            terms.function
-        });
-        if matches!(request.operation, Operation::Release | Operation::Withdraw) {
+        self.apply(
+            &request.key,
+            request.owner,
+            &request.operation,
+            Moment::now(),
+        )
+    }
+
+    #[inline]
+    fn apply(
+        &mut self,
+        key: &Arc<str>,
+        owner: Owner,
+        operation: &Operation,
+        now: Moment,
+    ) -> Answer {
+        self.check()?;
+        let (now, token) = (now - Moment::PAST, StoreToken::new(self.grants + 1)?);
+        let mut entry = match self.queues.entry_ref(key) {
+            EntryRef::Occupied(entry) => entry,
+            EntryRef::Vacant(vacant) => vacant.insert_entry(Queue::default()),
+        };
+        let queue = entry.get_mut();
+        let reply = queue.apply(owner, operation, now, token, |terms| terms.function);
+        if queue.entries().is_empty() {
+            entry.remove();
+        } else if matches!(operation, Operation::Release | Operation::Withdraw) {
             let admitted = queue.admitted_waiters();
             for client in admitted.filter_map(|owner| self.clients.get(&owner.client)) {
-                client.wake(&request.key);
+                client.wake(key);
             }
-        }
-        if queue.entries().is_empty() {
-            self.queues.remove(&request.key);
         }
         if matches!(reply, Reply::Granted { .. }) {
             self.grants += 1;
@@ -119,6 +150,7 @@ impl State {
         Ok(reply)
     }
 
+    #[cold]
     fn sweep(&mut self, now: Duration) {
         self.queues.retain(|_, queue| {
             queue.expire(now);
@@ -133,7 +165,7 @@ impl State {
 impl Store for MemoryStore {
     async fn attach(&self, client: Client) -> Result<(), StoreError> {
         let mut state = self.state.lock();
-        state.now()?;
+        state.check()?;
         state.clients.retain(|_, client| !client.is_closed());
         state.clients.insert(client.id(), client);
         Ok(())

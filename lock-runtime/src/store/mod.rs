@@ -24,6 +24,8 @@ mod url;
 #[cfg(feature = "zookeeper")]
 mod zookeeper;
 
+use std::any::Any;
+
 pub use async_trait::async_trait;
 
 pub(crate) use self::client::Signal;
@@ -49,7 +51,7 @@ pub(crate) use self::url::StoreUrl;
 /// may be dropped at an await, and the store itself on any thread. Keys arrive with the namespace
 /// in front, and are 1 to 1,280 bytes of any UTF-8, NUL included.
 #[async_trait]
-pub trait Store: Send + Sync + 'static {
+pub trait Store: Any + Send + Sync {
     /// Introduces a client before its first request. A store keeps it to send wake-ups.
     async fn attach(&self, client: Client) -> Result<(), StoreError> {
         let _ = client;

@@ -48,7 +48,8 @@ pub struct Hold {
 
 impl<L> Default for Queue<L> {
     fn default() -> Self {
-        Self::from_iter([])
+        let entries = SmallVec::new();
+        Self { entries }
     }
 }
 
@@ -67,7 +68,9 @@ impl<L> Queue<L> {
 
     /// Forgets the entries that have expired.
     pub fn expire(&mut self, now: Duration) {
-        self.entries.retain(|entry| entry.expires > now);
+        if self.entries.iter().any(|entry| entry.expires <= now) {
+            self.entries.retain(|entry| entry.expires > now);
+        }
     }
 
     /// Carries out an operation. A grant takes `token`, and a new entry takes `label`.

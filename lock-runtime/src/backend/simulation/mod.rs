@@ -12,6 +12,7 @@ use proptest::prelude::*;
 
 use self::world::{CLIENTS, Delivery, KEYS, World};
 use super::{Ending, Extent, Terms};
+use crate::clock::Nanos;
 use crate::store::Mode;
 
 #[derive(Clone, Debug)]
@@ -40,14 +41,14 @@ fn terms() -> impl Strategy<Value = Terms> {
     ];
     let extent = prop_oneof![
         8 => Just(Extent::Unbounded),
-        1 => Just(Extent::OneLease { at_most: Duration::MAX }),
-        1 => Just(Extent::Renewed { at_most: Duration::from_millis(400) }),
+        1 => Just(Extent::OneLease { at_most: Nanos::MAX }),
+        1 => Just(Extent::Renewed { at_most: Nanos::from_millis(400) }),
     ];
     (mode, millis(&[300, 300, 300, 300, 5000]), extent).prop_map(|(mode, ttl, extent)| Terms {
         mode,
-        ttl,
+        ttl: ttl.into(),
         extent,
-        at_least: Duration::ZERO,
+        at_least: Nanos::ZERO,
     })
 }
 
@@ -119,9 +120,9 @@ proptest! {
 fn a_caller_behind_a_single_try_takes_its_place_in_the_store_at_once() {
     let terms = Terms {
         mode: Mode::Exclusive,
-        ttl: Duration::from_secs(5),
+        ttl: Nanos::from_millis(5000),
         extent: Extent::Unbounded,
-        at_least: Duration::ZERO,
+        at_least: Nanos::ZERO,
     };
     let mut world = World::new();
     for (client, wait) in [(0, Duration::MAX), (1, Duration::ZERO), (1, Duration::MAX)] {

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+
 use crate::backend::effects::Effects;
 use crate::backend::table::Table;
 use crate::backend::{Claim, Ending, Intent, Terms};
@@ -64,7 +66,7 @@ impl World {
                 client: ClientId(client),
                 serial: 0,
             };
-            Table::new(Effects::new("model".into(), owner))
+            Table::new(Effects::new("model".into(), owner, None))
         };
         Self {
             now: Moment(1),
@@ -216,7 +218,8 @@ impl World {
         let table = &mut self.tables[client];
         table.effects.now = self.now;
         let decided = |caller: &Caller| caller.claim.verdict().is_some();
-        let before: Vec<_> = self.callers.iter().map(decided).collect();
+        let waits = |caller: &Caller| caller.claim.watch(Claim::verdict).now_or_never().is_none();
+        let before: Vec<_> = self.callers.iter().map(|caller| !waits(caller)).collect();
         event(table);
         let woken = std::mem::take(&mut table.effects.changed);
         for (caller, before) in self.callers.iter().zip(before) {
