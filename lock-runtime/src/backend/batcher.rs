@@ -5,20 +5,16 @@
 //! costs no lease.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use hashbrown::HashSet;
 
+use super::flight::{Flight, Progress};
 use crate::clock::Moment;
-use crate::store::{Answer, Operation, Request, STORE_TIMEOUT, Store, StoreError};
+use crate::store::{Operation, Request, Store};
 
 const LARGEST_BATCH: usize = 512;
-const STALL: Duration = Duration::from_millis(200);
 const MOST_IN_FLIGHT: usize = 6;
 /// The rest are kept for renewals, which nothing else that hangs may hold up.
 const MOST_MIXED_IN_FLIGHT: usize = 4;
@@ -34,24 +30,6 @@ struct Partition {
     renewals: VecDeque<Request>,
     others: VecDeque<Request>,
     flights: Vec<Flight>,
-}
-
-struct Flight {
-    batch: Arc<[Request]>,
-    sent: Moment,
-    stalled: bool,
-    answers: BoxFuture<'static, Result<Vec<Answer>, StoreError>>,
-}
-
-/// What became of a batch.
-pub(super) enum Progress {
-    Answered {
-        batch: Arc<[Request]>,
-        /// One for each request.
-        answers: Vec<Answer>,
-        sent: Moment,
-    },
-    Stalled(Arc<[Request]>),
 }
 
 impl Batcher {
@@ -133,51 +111,5 @@ impl Partition {
             batch.extend(std::iter::from_fn(next).take(room));
         }
         Some(batch.into())
-    }
-}
-
-impl Flight {
-    fn new(store: &Arc<dyn Store>, batch: Arc<[Request]>, sent: Moment) -> Self {
-        let (store, requests) = (Arc::clone(store), Arc::clone(&batch));
-        // A store that others wrote must not take the watchdog down with it.
-        let answers = AssertUnwindSafe(async move { store.execute(&requests).await })
-            .catch_unwind()
-            .map(|caught| caught.unwrap_or_else(|_| Err(StoreError::refused("the store panicked"))))
-            .boxed();
-        Self {
-            batch,
-            sent,
-            stalled: false,
-            answers,
-        }
-    }
-
-    fn only_renews(&self) -> bool {
-        let last = self.batch.last().map(|request| request.operation);
-        matches!(last, Some(Operation::Renew { .. }))
-    }
-
-    fn due(&self) -> Moment {
-        self.sent + if self.stalled { STORE_TIMEOUT } else { STALL }
-    }
-
-    fn poll(&mut self, now: Moment, cx: &mut Context<'_>) -> Poll<Progress> {
-        let answers = match self.answers.poll_unpin(cx) {
-            Poll::Ready(Ok(answers)) if answers.len() != self.batch.len() => Err(
-                StoreError::refused("the store did not answer each request once"),
-            ),
-            Poll::Ready(answers) => answers,
-            Poll::Pending if self.due() > now => return Poll::Pending,
-            Poll::Pending if self.stalled => Err(StoreError::timed_out(STORE_TIMEOUT)),
-            Poll::Pending => {
-                self.stalled = true;
-                return Poll::Ready(Progress::Stalled(Arc::clone(&self.batch)));
-            }
-        };
-        Poll::Ready(Progress::Answered {
-            batch: Arc::clone(&self.batch),
-            answers: answers.unwrap_or_else(|error| vec![Err(error); self.batch.len()]),
-            sent: self.sent,
-        })
     }
 }

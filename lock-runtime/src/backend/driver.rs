@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::batcher::{Batcher, Progress};
+use super::batcher::Batcher;
+use super::flight::Progress;
 use super::shared::Shared;
 use super::table::Table;
 use crate::clock::Moment;

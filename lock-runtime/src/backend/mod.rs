@@ -16,6 +16,7 @@ mod claim;
 mod departure;
 mod driver;
 mod effects;
+mod flight;
 mod grant;
 mod line;
 mod lines;

@@ -59,9 +59,18 @@ pub struct Owner {
     pub serial: u64,
 }
 
+impl Owner {
+    pub(super) fn digits(self) -> [u8; 32] {
+        let whole = u128::from(self.client.0) << 64 | u128::from(self.serial);
+        let mut digits = [0; 32];
+        hex::encode_to_slice(whole.to_be_bytes(), &mut digits).expect("16 bytes are 32 digits");
+        digits
+    }
+}
+
 impl fmt::Display for Owner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{:016x}", self.client, self.serial)
+        f.write_str(str::from_utf8(&self.digits()).map_err(|_| fmt::Error)?)
     }
 }
 

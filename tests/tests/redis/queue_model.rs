@@ -1,5 +1,6 @@
 //! Holds the server's script to `store::Queue`, and the stored value to its documented format.
 
+use std::collections::HashSet;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
@@ -33,8 +34,9 @@ const SCRIPT: &str = concat!(
       return real.call(command, unpack(arguments))
     end
     redis.pcall = redis.call\n",
-    include_str!("../../../lock-runtime/src/store/redis/queue.lua"),
     include_str!("../../../lock-runtime/src/store/redis/batch.lua"),
+    include_str!("../../../lock-runtime/src/store/redis/queue.lua"),
+    include_str!("../../../lock-runtime/src/store/redis/contended.lua"),
 );
 
 /// In the year 2200, so that the server expires nothing, and times have all the digits they can.
@@ -85,10 +87,12 @@ fn batch() -> impl Strategy<Value = Batch> {
     (pause, lease, owners, work).prop_map(|(pause, lease, owners, work)| {
         let requests = owners.into_iter().zip(work);
         let requests = requests.map(|(owner, (key, action))| (owner, key, action));
+        let mut requests: Vec<_> = requests.collect();
+        requests.sort_by_key(|(.., action)| !matches!(action, Action::Release | Action::Withdraw));
         Batch {
             pause,
             lease,
-            requests: requests.collect(),
+            requests,
         }
     })
 }
@@ -121,21 +125,23 @@ fn operation(action: Action, mode: Mode, lease: Duration) -> Option<Operation> {
     })
 }
 
-fn terms(operation: Option<Operation>) -> Vec<String> {
+fn terms(operation: Option<Operation>, is_first: bool) -> Vec<String> {
+    let mention = if is_first { "first" } else { "again" };
     let micros = |time: Duration| time.as_micros().to_string();
     match operation {
         Some(Operation::Acquire(terms)) => vec![
             "acquire".into(),
-            mode_word(terms.mode),
-            micros(terms.lease),
             micros(terms.at_least),
-            format!("{:?}", terms.if_busy).to_lowercase(),
+            mode_word(terms.mode),
+            micros(terms.lease.max(terms.at_least)),
+            terms.lease.max(terms.at_least).as_millis().to_string(),
             LABEL.into(),
+            format!("{:?}", terms.if_busy).to_lowercase(),
         ],
         Some(Operation::Renew { lease }) => vec!["renew".into(), micros(lease)],
-        Some(Operation::Release) => vec!["release".into()],
-        Some(Operation::Withdraw) => vec!["withdraw".into()],
-        None => vec!["revoke".into()],
+        Some(Operation::Release) => vec!["release".into(), mention.into()],
+        Some(Operation::Withdraw) => vec!["withdraw".into(), mention.into()],
+        None => vec!["revoke".into(), String::new()],
     }
 }
 
@@ -171,16 +177,20 @@ impl Model<'_> {
         let () = self.server.set("clock", clock).unwrap();
         let token = StoreToken::new(clock.max(self.token + 1)).unwrap();
 
-        let mut call = script.arg(batch.requests.len());
-        let (mut all_terms, mut expected) = (Vec::new(), Vec::new());
+        let mut call = script.prepare_invoke();
+        let (mut tasks, mut expected) = (Vec::new(), Vec::new());
+        let mut mentioned = HashSet::new();
         for (&(number, key, action), place) in batch.requests.iter().zip(1..) {
             let operation = operation(
                 action,
                 self.modes[number],
                 Duration::from_millis(batch.lease),
             );
-            call.key(key).arg(owner(number).to_string());
-            all_terms.push(terms(operation));
+            call.key(key);
+            tasks.push((
+                terms(operation, mentioned.insert(key)),
+                owner(number).to_string(),
+            ));
             let queue = &mut self.queues[usize::from(key == KEYS[1])];
             let reply =
                 operation.map(|op| queue.apply(owner(number), &op, self.now, token, |_| ()));
@@ -197,12 +207,14 @@ impl Model<'_> {
                 String::new(),
             ]);
         }
-        for run in all_terms.chunk_by(|a, b| a == b) {
-            call.arg(run.len()).arg(&run[0]);
+        for run in tasks.chunk_by(|a, b| a.0 == b.0) {
+            let terms = &run[0].0;
+            call.arg(&terms[0]).arg(run.len()).arg(&terms[1..]);
+            call.arg(Vec::from_iter(run.iter().map(|(_, owner)| owner)));
         }
         let reply: Vec<String> = call.key("counter").invoke(self.server).unwrap();
         assert_eq!(reply[1..], expected);
-        if all_terms.iter().any(|terms| terms[0] == "acquire") {
+        if tasks.iter().any(|(terms, _)| terms[0] == "acquire") {
             self.token = token.get();
             assert_eq!(reply[0], self.token.to_string());
         }

@@ -95,7 +95,7 @@ fn plan(router: &Router, tasks: &[Task]) -> Vec<Call> {
     let routes = router.routes();
     let slot = |task: &Task| routes.is_cluster().then(|| names::slot(&task.name));
     let mut order: Vec<_> = (0..tasks.len())
-        .map(|place| (slot(&tasks[place]), tasks[place].action.rank(), place))
+        .map(|place| (slot(&tasks[place]), tasks[place].rank(), place))
         .collect();
     order.sort_unstable();
     order

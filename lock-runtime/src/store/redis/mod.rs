@@ -62,7 +62,7 @@ impl RedisStore {
 #[async_trait]
 impl Store for RedisStore {
     async fn execute(&self, batch: &[Request]) -> Result<Vec<Answer>, StoreError> {
-        let tasks: Vec<_> = batch.iter().map(Task::from).collect();
+        let tasks = Task::all(batch);
         let outcomes = dispatch::run(&self.router, &tasks).await;
         let pairs = batch.iter().zip(outcomes);
         Ok(pairs

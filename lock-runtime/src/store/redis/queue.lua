@@ -1,13 +1,5 @@
 -- One key's queue: the copy of `store::Queue` that runs on the server. It makes no Redis call.
---
--- A queue is stored as FORMAT and then a line for each entry, oldest first:
---
---     owner at_least mode state token since expires label
---
--- Times are microseconds on the server's clock. Lua would print them with only 14 digits, so every
--- number stays text unless it is computed with.
 
-local FORMAT = 'lock-runtime/1'
 local WAITER_TTL = 1000000
 
 local function digits(number)
@@ -16,10 +8,10 @@ end
 
 -- The live entries of a value, or nil if the value is not a queue of this format.
 local function decode(value, now)
-  if string.sub(value, 1, #FORMAT + 1) ~= FORMAT .. '\n' then
+  if string.sub(value, 1, #FORMAT) ~= FORMAT then
     return nil
   end
-  local queue, at = {}, #FORMAT + 1
+  local queue, at = {}, #FORMAT
   while at <= #value do
     local _, last, owner, at_least, mode, state, token, since, expires, label =
       string.find(value, '^\n(%x+) (%d+) (%w+) (%a+) (%d+) (%d+) (%d+) ([^\n]*)', at)
@@ -38,20 +30,15 @@ local function decode(value, now)
   return queue
 end
 
--- All of an entry's line but the owner.
-local function details(entry)
-  return ' ' .. entry.at_least .. ' ' .. entry.mode .. ' ' .. entry.state .. ' ' .. entry.token
-    .. ' ' .. entry.since .. ' ' .. digits(entry.expires) .. ' ' .. entry.label
-end
-
 -- The value, and when its last entry expires.
 local function encode(queue)
-  local lines, expires = { FORMAT }, 0
+  local lines, expires = {}, 0
   for place, entry in ipairs(queue) do
-    lines[place + 1] = entry.owner .. details(entry)
+    lines[place] = entry.owner .. ' ' .. entry.at_least .. ' ' .. entry.mode .. ' ' .. entry.state
+      .. ' ' .. entry.token .. ' ' .. entry.since .. ' ' .. digits(entry.expires) .. ' ' .. entry.label
     expires = math.max(expires, entry.expires)
   end
-  return table.concat(lines, '\n'), expires
+  return FORMAT .. table.concat(lines, '\n'), expires
 end
 
 local function find(queue, owner)
@@ -77,33 +64,27 @@ local function admits(queue, place)
   return true
 end
 
-local function new_entry(owner, terms)
-  return {
-    owner = owner, at_least = '0', mode = terms.mode, state = 'waiting', token = '0',
-    since = '0', expires = 0, label = terms.label,
-  }
-end
-
-local function grant(entry, terms, now, token)
-  if entry.state == 'waiting' then
-    entry.state, entry.expires = 'held', 0
-  end
-  entry.at_least, entry.token, entry.since = terms.at_least, token, digits(now)
-  entry.expires = math.max(entry.expires, now + math.max(terms.lease, tonumber(terms.at_least)))
-end
-
 -- Returns nothing for a grant, or else the time until the first entry ahead expires.
 local function acquire(queue, owner, terms, now, token)
   local place = find(queue, owner)
   local leaves = not place and terms.if_busy == 'leave'
   if not place then
     place = #queue + 1
-    queue[place] = new_entry(owner, terms)
+    queue[place] = {
+      owner = owner, at_least = '0', mode = terms.mode, state = 'waiting', token = '0',
+      since = '0', label = terms.label,
+    }
   end
+  local entry = queue[place]
   if admits(queue, place) then
-    return grant(queue[place], terms, now, token)
+    if entry.state == 'waiting' then
+      entry.state, entry.expires = 'held', 0
+    end
+    entry.at_least, entry.token, entry.since = terms.at_least, token, digits(now)
+    entry.expires = math.max(entry.expires, now + terms.life)
+    return nil
   end
-  queue[place].expires = now + WAITER_TTL
+  entry.expires = now + WAITER_TTL
   if leaves then
     queue[place] = nil
   end

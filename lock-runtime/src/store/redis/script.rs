@@ -3,13 +3,18 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
+use hashbrown::HashSet;
 use once_cell::sync::Lazy;
 use redis::{Cmd, RedisWrite, Script, Value};
 
 use super::{names, value};
 use crate::store::{Acquire, IfBusy, Operation, Owner, Request, Wakeup};
 
-pub(super) const SOURCE: &str = concat!(include_str!("queue.lua"), include_str!("batch.lua"));
+pub(super) const SOURCE: &str = concat!(
+    include_str!("batch.lua"),
+    include_str!("queue.lua"),
+    include_str!("contended.lua")
+);
 
 static SCRIPT: Lazy<Script> = Lazy::new(|| Script::new(SOURCE));
 
@@ -18,6 +23,8 @@ pub(super) struct Task<'a> {
     /// The Redis key.
     pub name: Cow<'a, [u8]>,
     pub action: Action,
+    /// Whether an earlier task ends an entry of the same key. The script reads each key once.
+    repeats: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -53,32 +60,84 @@ pub(super) enum Outcome {
 impl<'a> Task<'a> {
     pub fn new(key: &'a str, action: Action) -> Self {
         let name = names::stored(key);
-        Self { name, action }
+        Self {
+            name,
+            action,
+            repeats: false,
+        }
     }
-}
 
-impl<'a> From<&'a Request> for Task<'a> {
-    fn from(request: &'a Request) -> Self {
-        Self::new(
-            &request.key,
-            Action::Entry(request.owner, request.operation),
-        )
+    pub fn all(batch: &'a [Request]) -> Vec<Self> {
+        let mut ended = HashSet::with_capacity(batch.len());
+        let task = |request: &'a Request| Self {
+            repeats: matches!(request.operation, Operation::Release | Operation::Withdraw)
+                && !ended.insert(&*request.key),
+            ..Self::new(
+                &request.key,
+                Action::Entry(request.owner, request.operation),
+            )
+        };
+        batch.iter().map(task).collect()
+    }
+
+    /// The order within a call: releases come first, so that an acquire finds its key free.
+    pub fn rank(&self) -> u8 {
+        let kind = match self.action {
+            Action::Entry(_, Operation::Release) => 0,
+            Action::Entry(_, Operation::Withdraw) => 1,
+            Action::Entry(_, Operation::Renew { .. }) => 2,
+            Action::Entry(_, Operation::Acquire(_)) => 3,
+            Action::Revoke => 4,
+            Action::Inspect => 5,
+        };
+        2 * kind + u8::from(self.repeats)
+    }
+
+    fn has_terms_of(&self, other: &Self) -> bool {
+        use Action::Entry;
+
+        match (self.action, other.action) {
+            (Entry(_, Operation::Acquire(a)), Entry(_, Operation::Acquire(b))) => {
+                let terms = |t: Acquire| (t.mode, t.lease, t.at_least, t.if_busy, t.function);
+                terms(a) == terms(b)
+            }
+            (Entry(_, Operation::Renew { lease: a }), Entry(_, Operation::Renew { lease: b })) => {
+                a == b
+            }
+            _ => self.rank() == other.rank(),
+        }
+    }
+
+    /// Writes the start of a run of tasks like this one.
+    fn write_run(&self, length: usize, command: &mut Cmd) {
+        let mention = if self.repeats { "again" } else { "first" };
+        match self.action {
+            Action::Entry(_, Operation::Acquire(terms)) => {
+                let life = microseconds(terms.lease.max(terms.at_least));
+                command.arg("acquire").arg(length);
+                command.arg(microseconds(terms.at_least));
+                command.arg(value::mode_word(terms.mode).as_ref());
+                command.arg(life).arg(life.div_ceil(1000));
+                command.write_arg_fmt(value::label(terms.function));
+                command.arg(match terms.if_busy {
+                    IfBusy::Queue => "queue",
+                    IfBusy::Leave => "leave",
+                })
+            }
+            Action::Entry(_, Operation::Renew { lease }) => {
+                command.arg("renew").arg(length).arg(microseconds(lease))
+            }
+            Action::Entry(_, Operation::Release) => command.arg("release").arg(length).arg(mention),
+            Action::Entry(_, Operation::Withdraw) => {
+                command.arg("withdraw").arg(length).arg(mention)
+            }
+            Action::Revoke => command.arg("revoke").arg(length).arg(""),
+            Action::Inspect => command.arg("inspect").arg(length).arg(""),
+        };
     }
 }
 
 impl Action {
-    /// The order within a call: releases come first, so that an acquire finds its key free.
-    pub fn rank(&self) -> u8 {
-        match self {
-            Self::Entry(_, Operation::Release) => 0,
-            Self::Entry(_, Operation::Withdraw) => 1,
-            Self::Entry(_, Operation::Renew { .. }) => 2,
-            Self::Entry(_, Operation::Acquire(_)) => 3,
-            Self::Revoke => 4,
-            Self::Inspect => 5,
-        }
-    }
-
     pub fn acquires(&self) -> bool {
         matches!(self, Self::Entry(_, Operation::Acquire(_)))
     }
@@ -89,42 +148,6 @@ impl Action {
             self,
             Self::Entry(_, Operation::Release | Operation::Withdraw) | Self::Inspect
         )
-    }
-
-    fn has_terms_of(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Entry(_, Operation::Acquire(a)), Self::Entry(_, Operation::Acquire(b))) => {
-                let terms = |t: &Acquire| (t.mode, t.lease, t.at_least, t.if_busy, t.function);
-                terms(a) == terms(b)
-            }
-            (
-                Self::Entry(_, Operation::Renew { lease: a }),
-                Self::Entry(_, Operation::Renew { lease: b }),
-            ) => a == b,
-            _ => self.rank() == other.rank(),
-        }
-    }
-
-    fn write_terms(&self, command: &mut Cmd) {
-        match self {
-            Self::Entry(_, Operation::Acquire(terms)) => command
-                .arg("acquire")
-                .arg(value::mode_word(terms.mode).as_ref())
-                .arg(microseconds(terms.lease))
-                .arg(microseconds(terms.at_least))
-                .arg(match terms.if_busy {
-                    IfBusy::Queue => "queue",
-                    IfBusy::Leave => "leave",
-                })
-                .arg(value::label(terms.function)),
-            Self::Entry(_, Operation::Renew { lease }) => {
-                command.arg("renew").arg(microseconds(*lease))
-            }
-            Self::Entry(_, Operation::Release) => command.arg("release"),
-            Self::Entry(_, Operation::Withdraw) => command.arg("withdraw"),
-            Self::Revoke => command.arg("revoke"),
-            Self::Inspect => command.arg("inspect"),
-        };
     }
 }
 
@@ -140,22 +163,23 @@ pub(super) fn command(tasks: &[Task], chosen: &[usize], counter: Option<&[u8]>) 
     for &task in chosen {
         command.write_arg(&tasks[task].name);
     }
-    command.arg(counter).arg(chosen.len());
-    for &task in chosen {
-        match tasks[task].action {
-            Action::Entry(owner, _) => command.write_arg_fmt(owner),
-            Action::Revoke | Action::Inspect => command.write_arg(b""),
+    command.arg(counter);
+    for run in chosen.chunk_by(|&a, &b| tasks[a].has_terms_of(&tasks[b])) {
+        tasks[run[0]].write_run(run.len(), &mut command);
+        for &task in run {
+            match tasks[task].action {
+                Action::Entry(owner, _) => command.write_arg(&owner.digits()),
+                Action::Revoke | Action::Inspect => command.write_arg(b""),
+            }
         }
-    }
-    for run in chosen.chunk_by(|&a, &b| tasks[a].action.has_terms_of(&tasks[b].action)) {
-        tasks[run[0]].action.write_terms(command.arg(run.len()));
     }
     command
 }
 
 /// The outcomes of a call with `count` tasks, or `None` if this is no reply of the script.
 pub(super) fn outcomes(reply: &Value, count: usize, wakeup: Wakeup) -> Option<Vec<Outcome>> {
-    let [Value::Int(token), reports @ ..] = reply.as_sequence()? else {
+    let reply = reply.as_sequence().unwrap_or(std::slice::from_ref(reply));
+    let [Value::Int(token), reports @ ..] = reply else {
         return None;
     };
     let mut outcomes = vec![Outcome::Done { token: *token }; count];

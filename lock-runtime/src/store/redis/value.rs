@@ -1,6 +1,7 @@
-//! The parts of a stored queue that Rust writes or reads. `queue.lua` gives the format.
+//! The parts of a stored queue that Rust writes or reads. `batch.lua` gives the format.
 
 use std::borrow::Cow;
+use std::fmt::{self, Display};
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
@@ -18,10 +19,10 @@ pub(super) fn mode_word(mode: Mode) -> Cow<'static, str> {
 }
 
 /// `host pid function`, for this process.
-pub(super) fn label(function: &str) -> String {
+pub(super) fn label(function: &str) -> impl Display {
     let Process { host, pid } = Process::current();
     let [host, function] = [host, function].map(|text| utf8_percent_encode(text, ESCAPED));
-    format!("{host} {pid} {function}")
+    fmt::from_fn(move |f| write!(f, "{host} {pid} {function}"))
 }
 
 pub(super) fn parse(value: &str) -> Option<Queue<Caller>> {
