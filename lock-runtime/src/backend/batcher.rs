@@ -15,6 +15,8 @@ use crate::clock::Moment;
 use crate::store::{Operation, Request, Store};
 
 const LARGEST_BATCH: usize = 512;
+/// Half of a smaller crowd is not worth a round trip.
+const SMALLEST_HALF: usize = 64;
 const MOST_IN_FLIGHT: usize = 6;
 /// The rest are kept for renewals, which nothing else that hangs may hold up.
 const MOST_MIXED_IN_FLIGHT: usize = 4;
@@ -30,6 +32,8 @@ struct Partition {
     renewals: VecDeque<Request>,
     others: VecDeque<Request>,
     flights: Vec<Flight>,
+    /// The most requests that were under way at once lately.
+    crowd: usize,
 }
 
 impl Batcher {
@@ -82,7 +86,8 @@ impl Batcher {
 
 impl Partition {
     /// Takes the next batch, if one may go. A second batch keeps the server busy while the client
-    /// works on the first, and is worth its round trip once it is as large.
+    /// works on the first, and is worth its round trip once it is as large. Callers that went in one
+    /// batch come back together, so a crowd is halved, or it would leave each side idle in turn.
     fn next_batch(&mut self) -> Option<Arc<[Request]>> {
         let mixed = self.flights.iter().filter(|flight| !flight.only_renews());
         let others = if mixed.count() < MOST_MIXED_IN_FLIGHT {
@@ -90,16 +95,21 @@ impl Partition {
         } else {
             0
         };
-        let size = LARGEST_BATCH.min(self.renewals.len() + others);
+        let waiting = self.renewals.len() + others;
+        let flying: usize = self.flights.iter().map(|flight| flight.batch.len()).sum();
+        self.crowd = self.crowd.max(waiting + flying);
+        let largest = self.crowd.div_ceil(2).clamp(SMALLEST_HALF, LARGEST_BATCH);
+        let size = waiting.min(largest);
         let mut moving = self.flights.iter().filter(|flight| !flight.stalled);
         let smallest = match (moving.next(), moving.next()) {
             (None, _) => 1,
-            (Some(flight), None) => flight.batch.len(),
+            (Some(flight), None) => flight.batch.len().min(largest),
             (Some(_), Some(_)) => return None,
         };
         if size < smallest || self.flights.len() >= MOST_IN_FLIGHT {
             return None;
         }
+        self.crowd -= self.crowd.div_ceil(64);
         // The batch ends before an owner's second request, as stores are promised.
         let (mut batch, mut owners) = (Vec::with_capacity(size), HashSet::with_capacity(size));
         let renewals = size.min(self.renewals.len());
