@@ -11,6 +11,7 @@ use std::task::{Context, Poll};
 use hashbrown::HashSet;
 
 use super::flight::{Flight, Progress};
+use super::vigil::Awaited;
 use crate::clock::Moment;
 use crate::store::{Operation, Request, Store};
 
@@ -55,6 +56,15 @@ impl Batcher {
     pub fn due(&self) -> Moment {
         let flights = self.partitions.values().flat_map(|p| &p.flights);
         flights.map(Flight::due).min().unwrap_or(Moment::NEVER)
+    }
+
+    pub fn awaited(&self) -> Awaited {
+        let flights = self.partitions.values().flat_map(|p| &p.flights);
+        match flights.map(|flight| flight.batch.len()).sum() {
+            0 => Awaited::Request,
+            1 => Awaited::LoneAnswer,
+            _ => Awaited::SeveralAnswers,
+        }
     }
 
     /// Starts every batch that may go.

@@ -11,6 +11,7 @@ use super::batcher::Batcher;
 use super::flight::Progress;
 use super::shared::Shared;
 use super::table::Table;
+use super::vigil::{Vigil, stay_awake};
 use crate::clock::Moment;
 use crate::store::Signal;
 
@@ -29,6 +30,7 @@ pub(super) async fn drive(shared: Arc<Shared>, mut signals: UnboundedReceiver<Si
     let mut requests = Vec::new();
     let mut alarm = Moment::PAST;
     let mut sleep = pin!(tokio::time::sleep(Duration::ZERO));
+    let (mut vigil, mut awake_until) = (Vigil::default(), Moment::PAST);
     loop {
         let event = tokio::select! {
             biased;
@@ -36,6 +38,7 @@ pub(super) async fn drive(shared: Arc<Shared>, mut signals: UnboundedReceiver<Si
             Some(signal) = signals.recv() => Event::Signal(signal),
             () = shared.work.notified() => Event::Look,
             () = &mut sleep => Event::Look,
+            never = stay_awake(awake_until) => never,
         };
         let Some(due) = shared.drive(&mut requests, |table| apply(event, table)) else {
             return;
@@ -43,6 +46,7 @@ pub(super) async fn drive(shared: Arc<Shared>, mut signals: UnboundedReceiver<Si
         let now = Moment::now();
         requests.drain(..).for_each(|request| batcher.push(request));
         batcher.send(now);
+        awake_until = vigil.turn_to(batcher.awaited(), now);
         let due = due.min(batcher.due()).min(now + IDLE_SLEEP);
         // Setting a timer can cost a system call, so an early one is left to fire.
         if due < alarm || sleep.is_elapsed() {

@@ -25,6 +25,7 @@ mod shared;
 mod simulation;
 mod table;
 mod terms;
+mod vigil;
 mod waiters;
 
 use std::any::Any;

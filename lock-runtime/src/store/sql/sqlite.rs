@@ -10,11 +10,11 @@ use std::time::{Duration, SystemTime};
 
 use sqlx::error::DatabaseError;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
-use sqlx::{AssertSqlSafe, ConnectOptions, Connection, SqliteConnection};
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Row as _, SqliteConnection};
 
 use super::database::{Database, Fault, Row, list, table_name};
 use super::journal::micros;
-use super::round::{Appended, Round, Stakes, Version, Written};
+use super::round::{Append, Appended, Delete, Round, Stakes, Written};
 use super::store::start;
 use crate::store::schema::Tables;
 use crate::store::{Client, Dialect, Store, StoreError, StoreUrl, async_trait};
@@ -103,26 +103,35 @@ impl Database for Sqlite {
     }
 
     async fn write(&self, link: &mut SqliteConnection, round: &Round) -> sqlx::Result<Written> {
-        let hex = |text: &str| hex::encode(text);
-        let appends = json(&round.appends, |row| {
-            let (key, records) = (hex(&row.key), hex(&row.records));
-            format!(r#"["{key}",{},{},"{records}"]"#, row.version, row.span)
-        });
-        let deletes = json(&round.deletes, |row| {
-            format!(r#"["{}",{}]"#, hex(&row.key), row.version)
-        });
-        let folds = json(&round.folds, |row| {
-            let (key, seen, entries) = (hex(&row.key), hex(&row.seen), hex(&row.entries));
-            format!(r#"["{key}","{seen}","{entries}",{}]"#, row.expires_at)
-        });
         // SQLite's clock is this machine's, cut to milliseconds.
         let now = micros(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-        let script = sqlx::query_as(AssertSqlSafe(self.script(round)));
-        let script = script.bind(now).bind(appends).bind(deletes).bind(folds);
-        let rows: Vec<(Version, Option<String>)> = script.fetch_all(link).await?;
+        let script = sqlx::query(AssertSqlSafe(self.script(round))).bind(now);
         let mut written = Written::default();
-        for (version, journal) in rows {
-            written.note(version, journal.map(Appended::in_order));
+        match Shape::of(round) {
+            Shape::OneAppend(row) => {
+                let script = script.bind(row.key.as_bytes()).bind(row.version);
+                let script = script.bind(row.span).bind(&row.records);
+                let found = script
+                    .fetch_all(link)
+                    .await?
+                    .pop()
+                    .ok_or(sqlx::Error::RowNotFound)?;
+                written.note(row.version, Some(Appended::in_order(found.try_get(0)?)));
+            }
+            Shape::OneDelete(row) => {
+                let script = script.bind(row.key.as_bytes()).bind(row.version);
+                if script.execute(link).await?.rows_affected() == 1 {
+                    written.note(row.version, None);
+                }
+            }
+            Shape::Lists => {
+                let [appends, deletes, folds] = lists(round);
+                let script = script.bind(appends).bind(deletes).bind(folds);
+                for row in script.fetch_all(link).await? {
+                    let journal: Option<String> = row.try_get(1)?;
+                    written.note(row.try_get(0)?, journal.map(Appended::in_order));
+                }
+            }
         }
         Ok(written)
     }
@@ -134,10 +143,28 @@ impl Database for Sqlite {
     }
 }
 
+/// How a round's rows are passed. Lists, and `RETURNING` with them, take temporary tables, which
+/// cost more than the write of one row.
+enum Shape<'a> {
+    OneAppend(&'a Append),
+    OneDelete(&'a Delete),
+    Lists,
+}
+
+impl<'a> Shape<'a> {
+    fn of(round: &'a Round) -> Self {
+        match (&round.appends[..], &round.deletes[..], &round.folds[..]) {
+            ([row], [], []) => Self::OneAppend(row),
+            ([], [row], []) => Self::OneDelete(row),
+            _ => Self::Lists,
+        }
+    }
+}
+
 const RELAX: &str = "PRAGMA synchronous = NORMAL;";
 
 impl Sqlite {
-    /// The statements that the round needs. Their parameters are the time and three JSON arrays.
+    /// The statements that the round needs. Their first parameter is the time.
     fn script(&self, round: &Round) -> String {
         let Tables { leases, tokens, .. } = &self.tables;
         let mut statements = Vec::new();
@@ -147,18 +174,34 @@ impl Sqlite {
                  ON CONFLICT DO UPDATE SET counter = max(counter + 1, ?1);"
             ));
         }
-        if !round.appends.is_empty() {
-            statements.push(format!(
+        let append = |rows: &str| {
+            format!(
                 "INSERT INTO {leases} (lock_key, version, expires_at, journal)
-                 SELECT unhex(value ->> 0), value ->> 1, ?1 + (value ->> 2),
+                 SELECT name, version, ?1 + span,
                      '@' || coalesce((SELECT counter FROM {tokens} WHERE slot = 0), 1) || ' ' || ?1
-                         || char(10) || unhex(value ->> 3)
-                 FROM json_each(?2) WHERE true
+                         || char(10) || records
+                 FROM ({rows}) WHERE true
                  ON CONFLICT DO UPDATE SET version = excluded.version,
                      expires_at = max(expires_at, excluded.expires_at),
-                     journal = journal || excluded.journal
-                 RETURNING version, journal;"
-            ));
+                     journal = journal || excluded.journal"
+            )
+        };
+        match Shape::of(round) {
+            Shape::OneAppend(_) => statements.extend([
+                append("SELECT ?2 name, ?3 version, ?4 span, ?5 records"),
+                format!("; SELECT journal FROM {leases} WHERE lock_key = ?2;"),
+            ]),
+            Shape::OneDelete(_) => {
+                return format!("DELETE FROM {leases} WHERE lock_key = ?2 AND version = ?3");
+            }
+            Shape::Lists if round.appends.is_empty() => {}
+            Shape::Lists => statements.push(
+                append(
+                    "SELECT unhex(value ->> 0) name, value ->> 1 version, value ->> 2 span,
+                         unhex(value ->> 3) records
+                     FROM json_each(?2)",
+                ) + " RETURNING version, journal;",
+            ),
         }
         if !round.deletes.is_empty() {
             statements.push(format!(
@@ -188,6 +231,23 @@ impl Sqlite {
             _ => script,
         }
     }
+}
+
+/// The appends, the deletes and the folds, as JSON arrays.
+fn lists(round: &Round) -> [String; 3] {
+    let hex = |text: &str| hex::encode(text);
+    let appends = json(&round.appends, |row| {
+        let (key, records) = (hex(&row.key), hex(&row.records));
+        format!(r#"["{key}",{},{},"{records}"]"#, row.version, row.span)
+    });
+    let deletes = json(&round.deletes, |row| {
+        format!(r#"["{}",{}]"#, hex(&row.key), row.version)
+    });
+    let folds = json(&round.folds, |row| {
+        let (key, seen, entries) = (hex(&row.key), hex(&row.seen), hex(&row.entries));
+        format!(r#"["{key}","{seen}","{entries}",{}]"#, row.expires_at)
+    });
+    [appends, deletes, folds]
 }
 
 fn json<T>(rows: &[T], write: impl Fn(&T) -> String) -> String {
