@@ -1,7 +1,8 @@
 //! From a batch of requests to its answers, in as few rounds as the rows allow.
 //!
 //! The first round answers nearly everything. Another follows for a delete that missed, for a
-//! grant that cannot be trusted yet, and to tidy rows and wake waiters that nobody foresaw.
+//! grant that cannot be trusted yet. Tidying rows, and waking waiters that nobody foresaw, are
+//! [chores](super::chores) that no grant waits for.
 
 use std::sync::Arc;
 
@@ -22,7 +23,7 @@ struct Batch<'a, D: Database> {
     /// The unanswered ones, in key order.
     jobs: Vec<Job<'a>>,
     answers: Vec<Answer>,
-    next: Round,
+    chores: Round,
 }
 
 pub(super) async fn execute<D: Database>(store: &SqlStore<D>, requests: &[Request]) -> Vec<Answer> {
@@ -34,19 +35,21 @@ pub(super) async fn execute<D: Database>(store: &SqlStore<D>, requests: &[Reques
         wakeup: store.pool.database.wakeup(),
         jobs: by_key.map(Job::new).collect(),
         answers: vec![Ok(Reply::Gone); requests.len()],
-        next: Round::default(),
+        chores: store.chores.take(),
     };
+    let may_grant = !requests.iter().all(ends_entry);
     // Answers stand when a later round fails: the sweep and the slow poll make up for it.
-    if let Err(error) = batch.run().await {
+    if let Err(error) = batch.run(may_grant).await {
         for job in std::mem::take(&mut batch.jobs) {
             batch.fail(&job, &error);
         }
     }
+    store.chores.leave(batch.chores);
     batch.answers
 }
 
 impl<'a, D: Database> Batch<'a, D> {
-    async fn run(&mut self) -> Result<(), StoreError> {
+    async fn run(&mut self, may_grant: bool) -> Result<(), StoreError> {
         let suspects = {
             let locked = self.store.locked.lock();
             self.keys(|job| locked.contains_key(job.key))
@@ -55,6 +58,10 @@ impl<'a, D: Database> Batch<'a, D> {
         self.read().await?;
         let mut blocked = 0;
         loop {
+            // A process may exit after its last release, so that one finishes its chores.
+            if self.jobs.is_empty() && may_grant {
+                return Ok(());
+            }
             let round = self.plan();
             if round.is_empty() {
                 return Ok(());
@@ -107,7 +114,11 @@ impl<'a, D: Database> Batch<'a, D> {
     }
 
     fn plan(&mut self) -> Round {
-        let mut round = std::mem::take(&mut self.next);
+        let mut round = std::mem::take(&mut self.chores);
+        let is_spare =
+            |key: &Arc<str>| self.jobs.binary_search_by_key(&key, |job| job.key).is_err();
+        round.deletes.retain(|row| is_spare(&row.key));
+        round.folds.retain(|row| is_spare(&row.key));
         let mut memos = self.store.memos.lock();
         for job in &mut self.jobs {
             let key = job.key.clone();
@@ -125,9 +136,9 @@ impl<'a, D: Database> Batch<'a, D> {
                 wake_others(self.store, job, &left, &mut round);
             }
             job.version = self.store.next_version();
-            // A waiter that only keeps its place waits for neither the disk nor a token.
-            let is_refresh = |memo: &Memo| job.requests().all(|request| memo.is_refresh(request));
-            if job.confirming || !memos.get(job.key).is_some_and(is_refresh) {
+            // To take or keep a place in the queue needs neither the disk nor a token.
+            let only_queues = |memo: &Memo| job.requests().all(|request| memo.only_queues(request));
+            if job.confirming || !memos.get(job.key).is_some_and(only_queues) {
                 round.stakes = round.stakes.max(job.stakes());
             }
             round.appends.push(job.append());
@@ -172,7 +183,7 @@ impl<'a, D: Database> Batch<'a, D> {
         }
         let (client, queue) = (&self.store.client, &replay.queue);
         if job.requests().any(ends_entry) {
-            wake_others(self.store, job, queue, &mut self.next);
+            wake_others(self.store, job, queue, &mut self.chores);
             let mut admitted = queue.admitted_waiters();
             if admitted.any(|owner| owner.client == client.id()) {
                 client.wake(job.key);
@@ -182,7 +193,9 @@ impl<'a, D: Database> Batch<'a, D> {
             Some(memo) => self.store.memos.lock().insert(job.key.clone(), memo),
             None => self.store.memos.lock().remove(job.key),
         };
-        let later = self.next.tidy(job.key, job.version, &row.journal, &replay);
+        let later = self
+            .chores
+            .tidy(job.key, job.version, &row.journal, &replay);
         self.store.fold_later(later);
         self.answer(job, replay.replies);
         Ok(Some(()))

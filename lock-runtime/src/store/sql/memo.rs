@@ -1,4 +1,4 @@
-//! What a client remembers of the rows in which it holds or waits.
+//! What a client remembers of the rows in which it holds or waits, or has just left to a waiter.
 //!
 //! A memo only picks the cheapest statement. One that is stale or missing costs a round trip.
 
@@ -16,6 +16,9 @@ pub(super) const REFRESH_AT: Duration = WAITER_TTL.checked_div(2).unwrap();
 /// A waiter that gets wake-ups asks again within this time only because it was woken.
 const WOKEN_WITHIN: Duration = Duration::from_millis(200);
 
+/// Another client's waiter is unlikely to have come and gone within this time.
+const STILL_QUEUED_FOR: Duration = Duration::from_millis(10);
+
 /// A row as this client's last append left it.
 pub(super) struct Memo {
     pub version: Version,
@@ -23,10 +26,12 @@ pub(super) struct Memo {
     stamp: Stamp,
     /// No later than the stamp.
     sent: Instant,
+    /// Whether the client has anything more to ask about an entry of its own.
+    has_stake: bool,
 }
 
 impl Memo {
-    /// `None` when the client has nothing more to ask of the row.
+    /// `None` when there is nothing to learn from it.
     pub fn new(
         client: ClientId,
         version: Version,
@@ -36,6 +41,8 @@ impl Memo {
     ) -> Option<Self> {
         let entries = queue.entries().iter();
         let mut own = entries.clone().filter(|entry| entry.owner.client == client);
+        let has_stake = own.any(|entry| entry.hold.is_none_or(|hold| hold.renewable));
+        let has_waiter = entries.clone().any(|entry| entry.hold.is_none());
         let unlabelled = entries.map(|entry| Entry {
             owner: entry.owner,
             mode: entry.mode,
@@ -43,13 +50,13 @@ impl Memo {
             hold: entry.hold,
             label: (),
         });
-        own.any(|entry| entry.hold.is_none_or(|hold| hold.renewable))
-            .then(|| Self {
-                version,
-                queue: unlabelled.collect(),
-                stamp,
-                sent,
-            })
+        (has_stake || has_waiter).then(|| Self {
+            has_stake,
+            version,
+            queue: unlabelled.collect(),
+            stamp,
+            sent,
+        })
     }
 
     /// What those of the requests that end entries would leave of the queue.
@@ -67,14 +74,22 @@ impl Memo {
             && waits_beyond(&self.queue, request, self.now() + REFRESH_AT)
     }
 
-    /// Whether the request is from a waiter that is due to write in order to keep its place.
-    pub fn is_refresh(&self, request: &Request) -> bool {
-        self.sent.elapsed() >= REFRESH_AT && waits_beyond(&self.queue, request, Duration::ZERO)
+    /// Whether the request is from a waiter that is due to write in order to keep its place, or
+    /// from a new owner that is likely to be kept out.
+    pub fn only_queues(&self, request: &Request) -> bool {
+        let (Operation::Acquire(terms), entries) = (request.operation, self.queue.entries()) else {
+            return false;
+        };
+        let age = self.sent.elapsed();
+        match entries.iter().find(|entry| entry.owner == request.owner) {
+            Some(own) => own.hold.is_none() && age >= REFRESH_AT,
+            None => age < STILL_QUEUED_FOR && !terms.mode.admits(entries.iter().map(|e| e.mode)),
+        }
     }
 
     pub fn is_over(&self) -> bool {
         let now = self.now();
-        self.queue.entries().iter().all(|entry| entry.expires < now)
+        !self.has_stake || self.queue.entries().iter().all(|entry| entry.expires < now)
     }
 
     fn now(&self) -> Duration {

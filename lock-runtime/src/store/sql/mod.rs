@@ -15,6 +15,7 @@
 //! would empty the queue goes straight to the delete, and a waiter that polls only reads.
 
 mod batch;
+mod chores;
 mod database;
 mod job;
 mod journal;

@@ -105,6 +105,11 @@ impl Round {
         self.appends.len() + self.deletes.len() + self.folds.len() + self.wakes.len() == 0
     }
 
+    pub fn tidied(&self) -> impl Iterator<Item = &Arc<str>> {
+        let deleted = self.deletes.iter().map(|row| &row.key);
+        deleted.chain(self.folds.iter().map(|row| &row.key))
+    }
+
     /// Adds the delete or the fold that a row needs, if any. A fold that can wait for the next
     /// sweep is returned instead.
     #[must_use]

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::batch;
+use super::chores::Chores;
 use super::database::{Database, Failure, Fault, Row};
 use super::journal::{self, Replay};
 use super::memo::Memo;
@@ -29,6 +30,7 @@ const START_PATIENCE: Duration = Duration::from_secs(7);
 pub(super) struct SqlStore<D: Database> {
     pub pool: Pool<D>,
     pub client: Client,
+    pub chores: Chores,
     pub memos: Mutex<HashMap<Arc<str>, Memo>>,
     /// The rows that were found locked. They stay out of batches until they are free or move on.
     pub locked: Mutex<HashMap<Arc<str>, Version>>,
@@ -50,6 +52,7 @@ pub(super) async fn start<D: Database>(
         pool: Pool::new(database),
         versions: AtomicI64::new(client.id().0.cast_signed()),
         client,
+        chores: Chores::default(),
         memos: Mutex::default(),
         locked: Mutex::default(),
         unreadable: Mutex::default(),
@@ -60,6 +63,7 @@ pub(super) async fn start<D: Database>(
     tokio::spawn(async move {
         tokio::select! {
             () = sweeper.sweep_for_ever() => {}
+            () = sweeper.do_chores_for_ever() => {}
             () = sweeper.client.closed() => {}
         }
         let _ = timeout(STORE_TIMEOUT, sweeper.pool.close_idle(Duration::ZERO)).await;
@@ -165,6 +169,15 @@ impl<D: Database> SqlStore<D> {
             self.pool.write(&next).await?;
         }
         Ok(replay.revoked)
+    }
+
+    async fn do_chores_for_ever(&self) {
+        loop {
+            let chores = self.chores.next().await;
+            if let Err(error) = in_time(self.pool.write(&chores)).await {
+                tracing::debug!(%error, "could not tidy the lease table");
+            }
+        }
     }
 
     async fn sweep_for_ever(&self) {
