@@ -128,6 +128,7 @@ pub mod __private {
     use crate::LockRequest;
     pub use crate::duration::parse_duration;
     pub use crate::observe::Site;
+    pub use crate::store::open::open_bare;
     pub use crate::update::private::*;
 
     #[inline]

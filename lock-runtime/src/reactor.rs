@@ -3,14 +3,16 @@
 //! Callers may have several runtimes, none, or a blocked one, so nothing that a held lock needs
 //! lives on theirs.
 
+use std::pin::pin;
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use once_cell::sync::Lazy;
+use futures_util::FutureExt;
 use tokio::runtime::{Builder, Handle};
 use tokio::time::Sleep;
 
 pub(crate) fn handle() -> &'static Handle {
-    static HANDLE: Lazy<Handle> = Lazy::new(|| {
+    static HANDLE: LazyLock<Handle> = LazyLock::new(|| {
         let runtime = Builder::new_current_thread().enable_all().build();
         let runtime = runtime.expect("the system lets lock-runtime start a Tokio runtime");
         let handle = runtime.handle().clone();
@@ -46,5 +48,8 @@ pub(crate) fn sleep(length: Duration) -> Sleep {
 pub(crate) fn block_on<F: Future>(work: F) -> F::Output {
     // Inside a Tokio task whose budget is spent, a constrained future would wait for a wake-up
     // from the very scheduler that it blocks.
-    pollster::block_on(tokio::task::coop::unconstrained(work))
+    let mut work = pin!(tokio::task::coop::unconstrained(work));
+    // Work that is done at once needs no waker to be made.
+    let at_once = work.as_mut().now_or_never();
+    at_once.unwrap_or_else(|| pollster::block_on(work))
 }

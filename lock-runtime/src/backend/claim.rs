@@ -52,6 +52,7 @@ pub(crate) struct Claim {
     until: AtomicU64,
     released: AtomicBool,
     stopped: AtomicBool,
+    unsettled: AtomicBool,
     /// The caller, its re-entrant calls and its commits in flight. The last of them ends the claim.
     keepers: AtomicU32,
     /// Both sides swap this between their write and their read, so either a watcher sees a change
@@ -71,6 +72,7 @@ impl Claim {
             until: AtomicU64::new(Moment::PAST.0),
             released: AtomicBool::new(false),
             stopped: AtomicBool::new(false),
+            unsettled: AtomicBool::new(false),
             keepers: AtomicU32::new(1),
             watched: AtomicBool::new(false),
             changed: Notify::new(),
@@ -117,6 +119,17 @@ impl Claim {
     #[inline]
     pub fn is_stopped(&self) -> bool {
         self.stopped.load(Acquire)
+    }
+
+    /// Says that work done under this claim may yet take effect, so that its lease must run out
+    /// instead of being released. Only a keeper may say so.
+    #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
+    pub fn unsettle(&self) {
+        self.unsettled.store(true, Release);
+    }
+
+    pub(super) fn is_unsettled(&self) -> bool {
+        self.unsettled.load(Acquire)
     }
 
     /// Only a keeper may add one.

@@ -21,6 +21,8 @@ pub(super) struct Grant {
     pub terms: Terms,
     /// One caller, or the readers that were waiting when the grant came.
     pub holders: SmallVec<[Arc<Claim>; 1]>,
+    /// Whether a holder has left work under way.
+    pub unsettled: bool,
     token: StoreToken,
     hand_overs: u16,
     arrived: Moment,
@@ -42,8 +44,8 @@ enum Renewal {
     },
     /// The lease runs out.
     Stopped,
-    /// The lease has ended. The entry stays for as long as the store vouched for it, since a body
-    /// may be in mid-step, or be a plain function.
+    /// The hold has ended. The entry stays for as long as the store vouched for it, since a body
+    /// may be in mid-step, or be a plain function, or have left a commit under way.
     Lost,
 }
 
@@ -53,6 +55,7 @@ impl Grant {
             owner,
             terms,
             holders: SmallVec::new(),
+            unsettled: false,
             token: won.token,
             hand_overs: 0,
             arrived: now,
@@ -99,6 +102,11 @@ impl Grant {
             && !self.is_lost();
         self.hand_overs += u16::from(allowed);
         allowed
+    }
+
+    /// Leaves the entry, which has no holder any more, until its lease ends.
+    pub fn run_out(&mut self) {
+        self.renewal = Renewal::Lost;
     }
 
     pub fn limit_to(&mut self, limit: Moment, fx: &mut Effects) {

@@ -100,7 +100,12 @@ impl Line {
         };
         let grant = &mut self.grants[place];
         let holder = grant.holders.swap_remove(seat);
+        grant.unsettled |= holder.is_unsettled();
         if !grant.holders.is_empty() {
+            return holder.report_release(Ok(()));
+        }
+        if grant.unsettled {
+            grant.run_out();
             return holder.report_release(Ok(()));
         }
         if ending == Ending::Returned

@@ -7,12 +7,22 @@ use futures_util::future::select_all;
 use super::hold::Hold;
 use super::reentry::Passage;
 use super::{Lease, OnLost, frame};
+use crate::locks::TURNS;
 
-/// Keeps the enclosing holds from being released, and sibling calls out, even if their callers are cancelled.
+/// Keeps the enclosing holds from being released, and sibling calls out, even if their callers are
+/// cancelled. Unless the commit is [settled](Self::settle), their leases are then left to run out.
 pub(crate) struct KeptHolds {
-    _holds: Vec<(Hold, Option<Arc<[Passage]>>)>,
+    holds: Vec<(Hold, Option<Arc<[Passage]>>)>,
     /// The leases whose end would have cancelled the body, and now must end the wait instead.
     decisive: Vec<Lease>,
+}
+
+/// Whether an enclosing call has lost a lease that its body must not outlast.
+pub(crate) fn is_any_lost() -> bool {
+    frame::enclosing(|frames| {
+        let mut cancellable = frames.iter().filter(|frame| frame.is_cancellable());
+        cancellable.any(|frame| !frame.hold.lease.is_held())
+    })
 }
 
 /// Called just before a `COMMIT` is sent. The innermost `stacked` calls wrap the transaction and
@@ -30,10 +40,7 @@ pub(crate) fn keep_holds(stacked: usize) -> KeptHolds {
             .iter()
             .map(|frame| (frame.hold.clone(), frame.passages.clone()))
             .collect();
-        KeptHolds {
-            _holds: holds,
-            decisive,
-        }
+        KeptHolds { holds, decisive }
     })
 }
 
@@ -46,7 +53,25 @@ pub(crate) async fn commit_refused(stacked: usize) {
     tokio::task::yield_now().await;
 }
 
+impl Drop for KeptHolds {
+    fn drop(&mut self) {
+        // An update's turn only saves collisions, so nobody need wait for it to run out.
+        for (hold, _) in self
+            .holds
+            .iter()
+            .filter(|(hold, _)| *hold.backend.name != *TURNS)
+        {
+            hold.lease.claims.iter().for_each(|claim| claim.unsettle());
+        }
+    }
+}
+
 impl KeptHolds {
+    /// Lets go, now that the commit is known to have taken effect or never to.
+    pub fn settle(mut self) {
+        self.holds.clear();
+    }
+
     /// Completes when the commit has outlasted a lease.
     pub async fn lost(&self) {
         if self.decisive.is_empty() {

@@ -14,10 +14,9 @@ mod request;
 mod start;
 
 #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
-pub(crate) use self::commit::{KeptHolds, commit_refused, keep_holds};
+pub(crate) use self::commit::{KeptHolds, commit_refused, is_any_lost, keep_holds};
 pub use self::guard::Guard;
 pub use self::lease::Lease;
 pub use self::options::OnLost;
 pub(crate) use self::options::{check_key, excerpt};
 pub use self::request::LockRequest;
-pub(crate) use crate::locks::turns;

@@ -1,15 +1,13 @@
 //! The `Locks` that an attribute uses when it names none.
 
-use std::sync::Arc;
-
-use once_cell::sync::{Lazy, OnceCell};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use super::Locks;
 use crate::backend::Backend;
 use crate::error::Failure;
 use crate::store::{Client, MemoryStore};
 
-pub(super) static INSTALLED: OnceCell<Locks> = OnceCell::new();
+pub(super) static INSTALLED: OnceLock<Locks> = OnceLock::new();
 
 tokio::task_local! {
     static SCOPED: Locks;
@@ -48,16 +46,16 @@ impl Locks {
     }
 }
 
+/// The name of the backend of [`turns`], which no user's backend can have.
+pub(crate) const TURNS: &str = "turns://";
+
 /// Where the optimistic updates of this process take turns. As its store's only client it never
 /// waits in the store, and so needs no wake-ups.
 pub(crate) fn turns() -> &'static Locks {
-    static TURNS: Lazy<Locks> = Lazy::new(|| {
+    static LOCKS: LazyLock<Locks> = LazyLock::new(|| {
         let (client, signals) = Client::new("");
         let store = Arc::new(MemoryStore::new());
-        Locks::new(
-            vec![Backend::start("turns", store, client, signals)],
-            Some(0),
-        )
+        Locks::new(vec![Backend::start(TURNS, store, client, signals)], Some(0))
     });
-    &TURNS
+    &LOCKS
 }

@@ -10,7 +10,8 @@ use super::Locks;
 use super::ambient::INSTALLED;
 use crate::backend::Backend;
 use crate::error::Failure;
-use crate::store::{self, Client, Store, StoreError, StoreUrl};
+use crate::store::open::open;
+use crate::store::{Client, Store, StoreError, StoreUrl, within};
 use crate::{LockError, reactor};
 
 const DEFAULT_NAMESPACE: &str = "lock:";
@@ -73,10 +74,9 @@ impl LocksBuilder {
         let connections = self.backends.into_iter().map(|(name, source)| {
             let namespace = namespace.clone();
             async move {
-                let connection = source.connect(&name, namespace);
-                let connection = tokio::time::timeout(CONNECT_TIMEOUT, connection).await;
-                connection
-                    .unwrap_or_else(|_| Err(StoreError::timed_out(CONNECT_TIMEOUT)))
+                within(CONNECT_TIMEOUT, source.connect(&name, namespace))
+                    .await
+                    .flatten()
                     .map_err(|error| Failure::Store(error).at("", &name))
             }
         });
@@ -97,7 +97,8 @@ impl LocksBuilder {
             return Err(twice());
         }
         let locks = self.connect().await?;
-        INSTALLED.try_insert(locks).cloned().map_err(|_| twice())
+        INSTALLED.set(locks.clone()).map_err(|_| twice())?;
+        Ok(locks)
     }
 
     /// [`connect`](Self::connect), for a thread that may block.
@@ -159,7 +160,7 @@ impl Source {
             Self::Url(url) => {
                 let mut url: StoreUrl = url.parse()?;
                 let (client, signals) = new_client(url.take("namespace").unwrap_or(namespace))?;
-                (store::open(url, client.clone()).await?, client, signals)
+                (open(url, client.clone()).await?, client, signals)
             }
             Self::Store(store) => {
                 let (client, signals) = new_client(namespace)?;

@@ -9,6 +9,8 @@ use std::fmt::{self, Display};
 use std::panic::Location;
 use std::sync::Arc;
 
+#[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
+pub(crate) use self::ambient::TURNS;
 pub(crate) use self::ambient::turns;
 pub use self::builder::LocksBuilder;
 use crate::LockRequest;

@@ -3,7 +3,7 @@
 use super::Locks;
 use crate::error::Failure;
 use crate::lock::{check_key, excerpt};
-use crate::store::{LockInfo, STORE_TIMEOUT, StoreError};
+use crate::store::{LockInfo, STORE_TIMEOUT, within};
 use crate::{LockError, reactor};
 
 impl Locks {
@@ -33,10 +33,8 @@ impl Locks {
         let backend = self.backend(Some(backend)).map_err(error)?;
         check_key(key).map_err(error)?;
         let (store, key) = (backend.store(), [backend.namespace(), key].concat());
-        let revoked = reactor::spawn(async move {
-            let revoked = tokio::time::timeout(STORE_TIMEOUT, store.revoke(&key)).await;
-            revoked.unwrap_or_else(|_| Err(StoreError::timed_out(STORE_TIMEOUT)))
-        });
+        let revoked =
+            reactor::spawn(async move { within(STORE_TIMEOUT, store.revoke(&key)).await? });
         revoked.await.map_err(Failure::Store).map_err(error)
     }
 }

@@ -1,9 +1,8 @@
 //! What a store knows of the process that uses it.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use once_cell::sync::Lazy;
 use tokio::sync::mpsc;
 
 /// A random number that tells one backend of one [`Locks`](crate::Locks) from all others.
@@ -93,7 +92,7 @@ pub struct Process {
 impl Process {
     /// This process.
     pub fn current() -> &'static Process {
-        static CURRENT: Lazy<Process> = Lazy::new(|| Process {
+        static CURRENT: LazyLock<Process> = LazyLock::new(|| Process {
             host: gethostname::gethostname().to_string_lossy().into_owned(),
             pid: std::process::id(),
         });

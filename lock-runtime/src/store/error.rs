@@ -1,6 +1,7 @@
 //! Why a store did not answer.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 /// A store's failure. The message names the cause, and never holds a secret.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -23,6 +24,13 @@ pub enum StoreErrorKind {
 }
 
 impl StoreError {
+    #[allow(dead_code, reason = "unused when every feature is on")]
+    pub(crate) fn feature_is_off(feature: &str) -> Self {
+        Self::misconfigured(format!(
+            "this URL needs the Cargo feature `{feature}` of lock-runtime, which is off"
+        ))
+    }
+
     /// A failure that may pass.
     pub fn unavailable(cause: impl ToString) -> Self {
         Self::new(StoreErrorKind::Unavailable, cause)
@@ -43,7 +51,7 @@ impl StoreError {
         self.kind
     }
 
-    pub(crate) fn timed_out(limit: std::time::Duration) -> Self {
+    pub(crate) fn timed_out(limit: Duration) -> Self {
         Self::unavailable(format!("timed out: no answer within {limit:?}"))
     }
 
@@ -51,4 +59,13 @@ impl StoreError {
         let message = cause.to_string().into();
         Self { kind, message }
     }
+}
+
+/// Gives up on a store's `work` after `limit`.
+pub(crate) async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = T>,
+) -> Result<T, StoreError> {
+    let outcome = tokio::time::timeout(limit, work).await;
+    outcome.map_err(|_| StoreError::timed_out(limit))
 }

@@ -12,7 +12,7 @@ mod crypto;
 mod error;
 mod listing;
 mod memory;
-mod open;
+pub(crate) mod open;
 mod protocol;
 mod queue;
 #[cfg(feature = "redis")]
@@ -30,12 +30,10 @@ pub use async_trait::async_trait;
 
 pub(crate) use self::client::Signal;
 pub use self::client::{Client, ClientId, Process};
+pub(crate) use self::error::within;
 pub use self::error::{StoreError, StoreErrorKind};
 pub use self::listing::{Caller, Holder, LockInfo, Waiter};
 pub use self::memory::MemoryStore;
-pub(crate) use self::open::open;
-#[doc(hidden)]
-pub use self::open::open_bare;
 pub use self::protocol::{
     Acquire, Answer, IfBusy, Mode, Operation, Owner, Reply, Request, STORE_TIMEOUT, StoreToken,
     WAITER_TTL, Wakeup,

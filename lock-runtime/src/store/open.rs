@@ -20,38 +20,30 @@ pub(crate) async fn open(url: StoreUrl, client: Client) -> Result<Arc<dyn Store>
             super::redis::RedisStore::open(url, topology, tls, client).await?,
         )),
         #[cfg(not(feature = "redis"))]
-        Scheme::Redis { .. } => Err(feature_is_off("redis")),
+        Scheme::Redis { .. } => Err(StoreError::feature_is_off("redis")),
 
         #[cfg(feature = "sqlite")]
         Scheme::Sqlite => super::sql::sqlite::open(url, client).await,
         #[cfg(not(feature = "sqlite"))]
-        Scheme::Sqlite => Err(feature_is_off("sqlite")),
+        Scheme::Sqlite => Err(StoreError::feature_is_off("sqlite")),
         #[cfg(feature = "postgres")]
         Scheme::Postgres => super::sql::postgres::open(url, client).await,
         #[cfg(not(feature = "postgres"))]
-        Scheme::Postgres => Err(feature_is_off("postgres")),
+        Scheme::Postgres => Err(StoreError::feature_is_off("postgres")),
         #[cfg(feature = "mysql")]
         Scheme::MySql => super::sql::mysql::open(url, client).await,
         #[cfg(not(feature = "mysql"))]
-        Scheme::MySql => Err(feature_is_off("mysql")),
+        Scheme::MySql => Err(StoreError::feature_is_off("mysql")),
 
         #[cfg(feature = "zookeeper")]
         Scheme::ZooKeeper => super::zookeeper::open(url, client).await,
         #[cfg(not(feature = "zookeeper"))]
-        Scheme::ZooKeeper => Err(feature_is_off("zookeeper")),
+        Scheme::ZooKeeper => Err(StoreError::feature_is_off("zookeeper")),
     }
-}
-
-#[allow(dead_code, reason = "unused when every feature is on")]
-pub(crate) fn feature_is_off(feature: &str) -> StoreError {
-    StoreError::misconfigured(format!(
-        "this URL needs the Cargo feature `{feature}` of lock-runtime, which is off"
-    ))
 }
 
 /// A built-in store without the runtime, for the tests that send it requests of their own. Its
 /// background tasks run until the last part is dropped.
-#[doc(hidden)]
 pub async fn open_bare(
     url: &str,
 ) -> Result<(Arc<dyn Store>, Client, impl Send + use<>), StoreError> {

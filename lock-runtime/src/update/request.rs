@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::attempt::{NoDatabase, Session, Target};
 use super::retry::{Attempts, Limits};
 use super::{UpdateError, nesting, observe};
-use crate::lock::turns;
+use crate::locks::turns;
 use crate::observe::Site;
 use crate::{LockRequest, OnLost};
 

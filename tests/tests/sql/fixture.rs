@@ -3,9 +3,9 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use lock_runtime::__private::open_bare;
 use lock_runtime::store::{
     Acquire, Client, Dialect, IfBusy, Mode, Operation, Owner, Reply, Request, Store, StoreError,
-    open_bare,
 };
 use lock_runtime::{LockError, Locks};
 use lock_tests::{Folder, MySql, PgBouncer, Postgres, Server, Settings};

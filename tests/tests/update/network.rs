@@ -108,6 +108,28 @@ async fn a_link_cut_during_commit_is_unknown_and_not_retried() {
 }
 
 #[tokio::test]
+async fn a_commit_without_an_answer_leaves_its_lease_to_run_out_but_not_its_turn() {
+    #[distributed_lock(key = "orders", locks = wire.locks, ttl = "1h", renew)]
+    #[optimistic_update(db = wire.pool, key = "unanswered")]
+    async fn unanswered(wire: &Wire) -> AppResult<()> {
+        order(&mut *tx, 1).await?;
+        wire.proxy.inject_on("COMMIT", Fault::Cut);
+        Ok(())
+    }
+
+    #[optimistic_update(db = pool, key = "unanswered")]
+    async fn next_in_turn(pool: &Pool) -> AppResult<()> {
+        order(&mut *tx, 1).await
+    }
+
+    let wire = Wire::open().await;
+    assert_unknown(unanswered(&wire).await);
+    let rival = wire.locks.lock("orders").wait(Duration::from_millis(200));
+    assert!(matches!(rival.acquire().await, Err(LockError::Busy { .. })));
+    next_in_turn(&wire.shop.pool).await.unwrap();
+}
+
+#[tokio::test]
 async fn a_commit_that_outlasts_its_lease_is_unknown_rather_than_lost() {
     let wire = Wire::open().await;
     let end_lease = async {

@@ -1,9 +1,9 @@
 //! The names of Redis keys and channels, and the cluster slots of keys.
 
 use std::borrow::Cow;
+use std::sync::OnceLock;
 
 use crc::{CRC_16_XMODEM, Crc};
-use once_cell::sync::OnceCell;
 
 use crate::store::ClientId;
 
@@ -53,14 +53,14 @@ pub(super) fn slot(name: &[u8]) -> u16 {
 /// The names of one namespace's token counters.
 pub(super) struct Counters {
     stem: Vec<u8>,
-    by_slot: OnceCell<Vec<Suffix>>,
+    by_slot: OnceLock<Vec<Suffix>>,
 }
 
 impl Counters {
     pub fn new(namespace: &str) -> Self {
         Self {
             stem: [namespace.as_bytes(), COUNTER_MARK].concat(),
-            by_slot: OnceCell::new(),
+            by_slot: OnceLock::new(),
         }
     }
 

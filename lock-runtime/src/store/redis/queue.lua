@@ -6,36 +6,50 @@ local function digits(number)
   return string.format('%.0f', number)
 end
 
--- The live entries of a value, or nil if the value is not a queue of this format.
+-- The live entries of a value, or nil if the value is not a queue of this format. An entry has only
+-- its `line` and what the grant rule reads, until it is unfolded.
 local function decode(value, now)
   if string.sub(value, 1, #FORMAT) ~= FORMAT then
     return nil
   end
-  local queue, at = {}, #FORMAT
+  local queue, at, find = {}, #FORMAT + 1, string.find
   while at <= #value do
-    local _, last, owner, at_least, mode, state, token, since, expires, label =
-      string.find(value, '^\n(%x+) (%d+) (%w+) (%a+) (%d+) (%d+) (%d+) ([^\n]*)', at)
-    if not last then
+    local _, _, mode, state, expires = find(value, '^ %d+ (%w+) (%a+) %d+ %d+ (%d+) ', at + 32)
+    if not expires then
       return nil
     end
+    local after = find(value, '\n', at, true) or #value + 1
     expires = tonumber(expires)
     if expires > now then
+      local line = string.sub(value, at, after - 1)
       queue[#queue + 1] = {
-        owner = owner, at_least = at_least, mode = mode, state = state, token = token,
-        since = since, expires = expires, label = label,
+        line = line, owner = string.sub(line, 1, 32), mode = mode, state = state, expires = expires,
       }
     end
-    at = last + 1
+    at = after + 1
   end
   return queue
+end
+
+-- Readies an entry for changes.
+local function unfold(entry)
+  if entry.line then
+    local _, last
+    _, last, entry.at_least, entry.token, entry.since =
+      string.find(entry.line, '^ (%d+) %w+ %a+ (%d+) (%d+) %d+ ', 33)
+    entry.label, entry.line = string.sub(entry.line, last + 1), nil
+  end
+  return entry
 end
 
 -- The value, and when its last entry expires.
 local function encode(queue)
   local lines, expires = {}, 0
-  for place, entry in ipairs(queue) do
-    lines[place] = entry.owner .. ' ' .. entry.at_least .. ' ' .. entry.mode .. ' ' .. entry.state
-      .. ' ' .. entry.token .. ' ' .. entry.since .. ' ' .. digits(entry.expires) .. ' ' .. entry.label
+  for place = 1, #queue do
+    local entry = queue[place]
+    lines[place] = entry.line or entry.owner .. ' ' .. entry.at_least .. ' ' .. entry.mode .. ' '
+      .. entry.state .. ' ' .. entry.token .. ' ' .. entry.since .. ' ' .. digits(entry.expires)
+      .. ' ' .. entry.label
     expires = math.max(expires, entry.expires)
   end
   return FORMAT .. table.concat(lines, '\n'), expires
@@ -44,7 +58,7 @@ end
 local function find(queue, owner)
   for place = 1, #queue do
     if queue[place].owner == owner then
-      return place, queue[place]
+      return place, unfold(queue[place])
     end
   end
 end
@@ -121,7 +135,7 @@ local function revoke(queue)
   local revoked = 0
   for _, entry in ipairs(queue) do
     if entry.state ~= 'waiting' then
-      entry.state, revoked = 'ending', revoked + 1
+      unfold(entry).state, revoked = 'ending', revoked + 1
     end
   end
   return revoked

@@ -1,10 +1,10 @@
 //! Calls of the Lua script, and its replies. `batch.lua` gives the form of both.
 
 use std::borrow::Cow;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use hashbrown::HashSet;
-use once_cell::sync::Lazy;
 use redis::{Cmd, RedisWrite, Script, Value};
 
 use super::{names, value};
@@ -16,7 +16,7 @@ pub(super) const SOURCE: &str = concat!(
     include_str!("contended.lua")
 );
 
-static SCRIPT: Lazy<Script> = Lazy::new(|| Script::new(SOURCE));
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 
 /// One thing for the script to do.
 pub(super) struct Task<'a> {

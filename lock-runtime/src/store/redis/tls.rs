@@ -25,7 +25,7 @@ impl Tls {
             };
         }
         if cfg!(not(feature = "tls")) {
-            return Err(crate::store::open::feature_is_off("tls"));
+            return Err(StoreError::feature_is_off("tls"));
         }
         let [ca, certificate, key] = files.map(|file| file.map(read_pem).transpose());
         let identity = match (certificate?, key?) {

@@ -6,7 +6,6 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use crate::store::crypto::ensure_provider;
-use crate::store::open::feature_is_off;
 use crate::store::url::Host;
 use crate::store::{StoreError, StoreUrl};
 
@@ -171,7 +170,7 @@ impl Tls {
     pub fn demand(&mut self, mode: Option<TlsMode>) -> Result<(), StoreError> {
         self.mode = self.mode.max(mode);
         if self.mode >= Some(TlsMode::Require) && !cfg!(feature = "tls") {
-            return Err(feature_is_off("tls"));
+            return Err(StoreError::feature_is_off("tls"));
         }
         Ok(())
     }

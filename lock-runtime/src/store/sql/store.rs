@@ -19,6 +19,7 @@ use super::round::{Append, Delete, Fold, Round, Stakes, Version};
 use super::select::PAGE;
 use crate::store::{
     Answer, Client, Holder, LockInfo, Mode, Request, STORE_TIMEOUT, Store, StoreError, async_trait,
+    within,
 };
 
 /// The time between sweeps, in milliseconds. It varies, so that clients do not sweep in step.
@@ -303,6 +304,5 @@ fn describe(row: &Row) -> Option<LockInfo> {
 }
 
 async fn in_time<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, StoreError> {
-    let outcome = timeout(STORE_TIMEOUT, work).await;
-    Ok(outcome.map_err(|_| StoreError::timed_out(STORE_TIMEOUT))??)
+    Ok(within(STORE_TIMEOUT, work).await??)
 }

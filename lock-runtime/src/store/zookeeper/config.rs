@@ -157,7 +157,7 @@ fn secure(connector: &mut Connector, url: &mut StoreUrl) -> Result<bool, StoreEr
 #[cfg(not(feature = "tls"))]
 fn secure(_: &mut Connector, url: &mut StoreUrl) -> Result<bool, StoreError> {
     match url.take("tls_ca") {
-        Some(_) => Err(crate::store::open::feature_is_off("tls")),
+        Some(_) => Err(StoreError::feature_is_off("tls")),
         None => Ok(false),
     }
 }

@@ -2,13 +2,12 @@
 
 use std::time::{Duration, SystemTime};
 
-use tokio::time::timeout;
 use zookeeper_client as zk;
 
 use super::link::{Link, millis};
 use super::names::{self, Contender, Label, Marker};
 use super::transaction::{Change, Step, View, found};
-use crate::store::{Holder, LockInfo, Mode, STORE_TIMEOUT, StoreError, StoreToken, Waiter};
+use crate::store::{Holder, LockInfo, Mode, STORE_TIMEOUT, StoreError, StoreToken, Waiter, within};
 
 const KEYS_PER_PAGE: usize = 256;
 
@@ -20,7 +19,7 @@ struct Seen {
 }
 
 pub(super) async fn list(link: &Link, prefix: &str) -> Result<Vec<LockInfo>, StoreError> {
-    let folders = limited(async {
+    let folders = within(STORE_TIMEOUT, async {
         link.zk.sync(link.root()).await?;
         found(link.zk.list_children(link.root()).await)
     });
@@ -32,7 +31,7 @@ pub(super) async fn list(link: &Link, prefix: &str) -> Result<Vec<LockInfo>, Sto
     let keys: Vec<_> = keys.filter(|key| key.starts_with(prefix)).collect();
     let mut locks = Vec::new();
     for page in keys.chunks(KEYS_PER_PAGE) {
-        let seen = limited(read(link, page)).await??;
+        let seen = within(STORE_TIMEOUT, read(link, page)).await??;
         locks.extend(seen.into_iter().map(|seen| seen.info));
     }
     locks.retain(|lock| lock.holders.len() + lock.waiters.len() > 0);
@@ -54,11 +53,6 @@ pub(super) async fn revoke(link: &Link, key: &str) -> Result<usize, StoreError> 
         revoked -= usize::from(written.map_err(|error| link.explain(error))?.is_none());
     }
     Ok(revoked)
-}
-
-async fn limited<T>(page: impl Future<Output = T>) -> Result<T, StoreError> {
-    let answered = timeout(STORE_TIMEOUT, page).await;
-    answered.map_err(|_| StoreError::timed_out(STORE_TIMEOUT))
 }
 
 /// Reads nodes. One that has gone meanwhile is `None`.

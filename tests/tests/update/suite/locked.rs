@@ -91,3 +91,30 @@ async fn a_body_whose_last_step_outlasts_the_lease_does_not_commit() {
     );
     assert_eq!(shop.orders().await, 0);
 }
+
+#[tokio::test]
+async fn an_update_called_by_a_body_whose_lease_has_ended_does_not_commit() {
+    #[distributed_lock(key = "orders", ttl = "1s", bind = lease)]
+    async fn outer(pool: &Pool) -> AppResult<()> {
+        stall(pool, lease).await
+    }
+
+    #[optimistic_update(db = pool)]
+    async fn stall(pool: &Pool, lease: &lock_runtime::Lease) -> AppResult<()> {
+        order(&mut *tx, 1).await?;
+        while lease.is_held() {
+            std::thread::sleep(lease.remaining());
+        }
+        Ok(())
+    }
+
+    let (shop, locks) = (Shop::open().await, memory().await);
+    let outcome = locks.scope(outer(&shop.pool)).await;
+    assert!(
+        matches!(outcome, Err(AppError::Lock(LockError::Lost { .. }))),
+        "{outcome:?}"
+    );
+    // A commit in flight would keep the hold, and with it this caller out, until it had landed.
+    let _next = locks.lock("orders").acquire().await.unwrap();
+    assert_eq!(shop.orders().await, 0);
+}
