@@ -16,6 +16,7 @@ impl Moment {
     pub const PAST: Self = Self(0);
     pub const NEVER: Self = Self(u64::MAX);
 
+    #[inline]
     pub fn now() -> Self {
         Self::PAST + EPOCH.elapsed()
     }

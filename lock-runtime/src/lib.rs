@@ -127,17 +127,18 @@ pub mod __private {
 
     use crate::LockRequest;
     pub use crate::duration::parse_duration;
+    use crate::observe::Origin;
     pub use crate::observe::Site;
     pub use crate::store::open::open_bare;
     pub use crate::update::private::*;
 
     #[inline]
     pub fn lock(site: &'static Site, key: Arguments<'_>) -> LockRequest {
-        LockRequest::one(*site, key)
+        LockRequest::one(Origin::Attribute(site), key)
     }
 
     pub fn lock_all(site: &'static Site, keys: impl IntoIterator<Item: Display>) -> LockRequest {
-        LockRequest::new(*site, keys)
+        LockRequest::new(Origin::Attribute(site), keys)
     }
 }
 

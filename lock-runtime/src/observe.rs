@@ -1,5 +1,6 @@
 //! The spans and metrics of guarded calls. No metric's label holds a key: keys are without number.
 
+use std::panic::Location;
 use std::sync::Arc;
 
 use tracing::Span;
@@ -16,6 +17,26 @@ pub struct Site {
     pub template: &'static str,
 }
 
+/// A [`Site`] in half the room, since each held lock keeps one.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Origin {
+    Attribute(&'static Site),
+    ByHand(&'static Location<'static>),
+}
+
+impl Origin {
+    #[inline]
+    pub fn site(self) -> Site {
+        match self {
+            Self::Attribute(site) => *site,
+            Self::ByHand(location) => Site {
+                function: location.file(),
+                template: "",
+            },
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 enum Phase {
     Wait,
@@ -30,14 +51,21 @@ pub(crate) struct Watch {
 }
 
 impl Watch {
+    #[inline]
     pub fn wait(site: Site, backend: &Arc<str>, key: &str) -> Self {
         let span = tracing::debug_span!("lock.wait", site.function, backend = &**backend, key);
         Self::new(Phase::Wait, span, site, backend)
     }
 
-    pub fn hold(site: Site, backend: &Arc<str>, key: &str, token: i64) -> Self {
-        let span =
-            tracing::debug_span!("lock.hold", site.function, backend = &**backend, key, token);
+    #[inline]
+    pub fn hold<'a>(site: Site, backend: &Arc<str>, lease: impl Fn() -> (&'a str, i64)) -> Self {
+        let span = tracing::debug_span!(
+            "lock.hold",
+            site.function,
+            backend = &**backend,
+            key = lease().0,
+            token = lease().1
+        );
         Self::new(Phase::Hold, span, site, backend)
     }
 
@@ -62,6 +90,7 @@ impl Watch {
     }
 
     /// Says how the phase ended. One that is dropped without this counts as cancelled.
+    #[inline]
     pub fn conclude(&mut self, error: Option<&LockError>) {
         let outcome = match error {
             None => "ok",

@@ -45,6 +45,7 @@ pub(crate) fn sleep(length: Duration) -> Sleep {
 }
 
 /// Parks this thread until `work` is done.
+#[inline]
 pub(crate) fn block_on<F: Future>(work: F) -> F::Output {
     // Inside a Tokio task whose budget is spent, a constrained future would wait for a wake-up
     // from the very scheduler that it blocks.

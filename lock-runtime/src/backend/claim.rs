@@ -3,20 +3,22 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
 
+use futures_util::task::AtomicWaker;
 use tokio::sync::Notify;
 
 use super::Terms;
 use crate::clock::Moment;
 use crate::error::Failure;
-use crate::observe::Site;
+use crate::observe::Origin;
 use crate::store::{self, IfBusy, Operation, StoreError};
 
 /// What a caller wants of each of its keys.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Intent {
     pub terms: Terms,
-    pub site: Site,
+    pub origin: Origin,
     /// When the wait runs out.
     pub deadline: Moment,
     /// Whether shutdown can stop the body, and so should wait for it.
@@ -32,7 +34,7 @@ impl Intent {
             lease: self.terms.lease().into(),
             at_least: self.terms.at_least.into(),
             if_busy,
-            function: self.site.function,
+            function: self.origin.site().function,
         })
     }
 }
@@ -58,10 +60,12 @@ pub(crate) struct Claim {
     /// Both sides swap this between their write and their read, so either a watcher sees a change
     /// or the table sees the watcher.
     watched: AtomicBool,
-    changed: Notify,
+    caller: AtomicWaker,
+    others: Notify,
 }
 
 impl Claim {
+    #[inline]
     pub fn new(namespace: &str, key: &str, intent: Intent) -> Arc<Self> {
         Arc::new(Self {
             key: join(namespace, key),
@@ -75,7 +79,8 @@ impl Claim {
             unsettled: AtomicBool::new(false),
             keepers: AtomicU32::new(1),
             watched: AtomicBool::new(false),
-            changed: Notify::new(),
+            caller: AtomicWaker::new(),
+            others: Notify::new(),
         })
     }
 
@@ -146,14 +151,34 @@ impl Claim {
         self.keepers.load(Acquire) == 1
     }
 
-    /// Waits until `look` finds something.
+    /// Ready once `look` finds something. It takes no room in a future, but wakes only one task: it
+    /// is for the call that made the claim, or the keeper that ended it.
+    #[inline]
+    pub fn poll<T>(&self, cx: &mut Context<'_>, look: impl Fn(&Self) -> Option<T>) -> Poll<T> {
+        let found = look(self).or_else(|| {
+            self.caller.register(cx.waker());
+            self.watched.swap(true, AcqRel);
+            look(self)
+        });
+        found.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Spares the caller a wake-up for the end that it is about to bring about itself.
+    #[inline]
+    pub fn stop_polling(&self) {
+        if self.watched.load(Relaxed) {
+            self.caller.take();
+        }
+    }
+
+    /// Waits until `look` finds something. Any number of tasks may.
     pub async fn watch<T>(&self, look: impl Fn(&Self) -> Option<T>) -> T {
         loop {
             if let Some(found) = look(self) {
                 return found;
             }
             // Made before the second look, so that it catches a change that comes right after.
-            let changed = self.changed.notified();
+            let changed = self.others.notified();
             self.watched.swap(true, AcqRel);
             if look(self).is_none() {
                 changed.await;
@@ -167,7 +192,8 @@ impl Claim {
     }
 
     pub(super) fn notify(&self) {
-        self.changed.notify_waiters();
+        self.caller.wake();
+        self.others.notify_waiters();
     }
 
     pub(super) fn grant(&self, token: i64, until: Moment) {
@@ -191,6 +217,7 @@ impl Claim {
         self.until.store(Moment::PAST.0, Release);
     }
 
+    #[inline]
     pub(super) fn report_release(&self, outcome: Result<(), StoreError>) {
         if let Err(error) = outcome {
             self.failure.get_or_init(|| Box::new(Failure::Store(error)));

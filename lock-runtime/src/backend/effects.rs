@@ -44,6 +44,7 @@ impl Effects {
     }
 
     /// Tells whoever watches the claim that it has changed.
+    #[inline]
     pub fn announce(&mut self, claim: &Arc<Claim>) {
         if claim.take_watchers() {
             self.changed.push(Arc::clone(claim));
@@ -51,7 +52,7 @@ impl Effects {
     }
 
     /// The reply of the memory store, unless that fails or the store is another.
-    #[inline]
+    #[inline(always)]
     pub fn ask_now(&self, key: &Arc<str>, owner: Owner, operation: Operation) -> Option<Reply> {
         self.memory
             .as_ref()?

@@ -50,6 +50,7 @@ enum Renewal {
 }
 
 impl Grant {
+    #[inline(always)]
     pub fn new(owner: Owner, terms: Terms, won: Won, now: Moment) -> Self {
         let mut grant = Self {
             owner,
@@ -87,6 +88,7 @@ impl Grant {
         }
     }
 
+    #[inline]
     pub fn admit(&mut self, claim: Arc<Claim>, fx: &mut Effects) {
         claim.grant(self.token.fencing(self.hand_overs), self.end());
         fx.announce(&claim);
@@ -192,6 +194,7 @@ impl Grant {
         self.certain.min(self.limit)
     }
 
+    #[inline]
     fn confirm(&mut self, sent: Moment, lease: Nanos) {
         let certain = certain_until(sent, lease);
         if certain > self.certain {
@@ -221,7 +224,7 @@ impl Grant {
         self.renewal = Renewal::Lost;
         for claim in &self.holders {
             claim.end_lease();
-            observe::loss(claim.intent.site, &fx.backend, claim.name(), cause);
+            observe::loss(claim.intent.origin.site(), &fx.backend, claim.name(), cause);
             fx.announce(claim);
         }
     }
@@ -234,7 +237,7 @@ impl Grant {
             && let Some(claim) = self.holders.first()
         {
             tracing::warn!(
-                site.function = claim.intent.site.function,
+                site.function = claim.intent.origin.site().function,
                 backend = &*fx.backend,
                 key = claim.name(),
                 ?held,

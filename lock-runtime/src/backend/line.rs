@@ -52,9 +52,12 @@ enum LocalObstacle {
 }
 
 impl Line {
-    /// Whether no crowd has ever made the line grow.
-    pub fn is_compact(&self) -> bool {
-        self.waiters.capacity().max(self.departures.capacity()) <= 4 && !self.grants.spilled()
+    /// Gives back the room that a crowd has left in an empty line.
+    #[inline]
+    pub fn shrink(&mut self) {
+        if self.waiters.capacity() + self.departures.capacity() > 0 || self.grants.spilled() {
+            *self = Self::default();
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -126,7 +129,10 @@ impl Line {
                 Departure::new(grant.owner, &grant.terms, operation, Some(holder), fx.now);
             self.departures.push(departure);
         }
-        self.grants.swap_remove(place);
+        match self.grants.len() {
+            1 => self.grants.clear(),
+            _ => drop(self.grants.swap_remove(place)),
+        }
     }
 
     pub fn limit(&mut self, claim: &Arc<Claim>, limit: Moment, fx: &mut Effects) {
@@ -188,6 +194,7 @@ impl Line {
     }
 
     /// Does all that is due, and returns when something next will be.
+    #[inline]
     pub fn advance(&mut self, key: &Arc<str>, fx: &mut Effects) -> Moment {
         if self.is_calm() {
             let due = self.grants.iter().map(Grant::due).min();
@@ -195,6 +202,10 @@ impl Line {
                 return due.unwrap_or(Moment::NEVER);
             }
         }
+        self.advance_all(key, fx)
+    }
+
+    fn advance_all(&mut self, key: &Arc<str>, fx: &mut Effects) -> Moment {
         self.advance_grants(key, fx);
         self.advance_departures(key, fx);
         // Before the bid: its next request would make the answer that is at hand look unknown.
@@ -213,18 +224,20 @@ impl Line {
 
     /// The memory store needs no bid for a free key. After any other answer the bid
     /// follows with the same owner, and so repeats the request.
+    #[inline]
     fn take_at_once(&mut self, claim: &Arc<Claim>, fx: &mut Effects) -> bool {
         let acquire = claim.intent.acquire(IfBusy::Leave);
         let reply = fx.ask_now(&claim.key, fx.next_owner(), acquire);
         let Some(won) = Won::from(reply, fx.now, fx.now) else {
             return false;
         };
-        let mut grant = Grant::new(fx.new_owner(), claim.intent.terms, won, fx.now);
-        grant.admit(Arc::clone(claim), fx);
-        self.grants.push(grant);
+        self.grants
+            .push(Grant::new(fx.new_owner(), claim.intent.terms, won, fx.now));
+        self.grants[0].admit(Arc::clone(claim), fx);
         true
     }
 
+    #[inline]
     fn find_holder(&self, claim: &Arc<Claim>) -> Option<(usize, usize)> {
         self.grants.iter().enumerate().find_map(|(place, grant)| {
             let seat = grant.holders.iter().position(|c| Arc::ptr_eq(c, claim))?;

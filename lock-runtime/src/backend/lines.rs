@@ -1,6 +1,6 @@
 //! Where a table keeps its lines, found by key or by timer.
 //!
-//! A closed line leaves its slot, with the allocations and the timer, to the next key. So a steady
+//! A closed line leaves its slot, with the timer, to the next key. So a steady
 //! flow of short calls allocates no line and sets no timer.
 
 use std::collections::BTreeSet;
@@ -47,11 +47,13 @@ impl Lines {
         slots.filter_map(|slot| Some((slot.key.as_ref()?, &slot.line)))
     }
 
+    #[inline]
     pub fn find(&self, key: &str) -> Option<Place> {
         let has_key = |place: &Place| self.slots[place.0].has(key);
         self.open.find(self.hasher.hash_one(key), has_key).copied()
     }
 
+    #[inline]
     pub fn find_or_open(&mut self, key: &Arc<str>) -> Place {
         let hash = self.hasher.hash_one(&**key);
         let has_key = |place: &Place| self.slots[place.0].has(key);
@@ -72,31 +74,33 @@ impl Lines {
         place
     }
 
+    #[inline]
     pub fn get_mut(&mut self, place: Place) -> (&Arc<str>, &mut Line) {
         let Slot { key, line, .. } = &mut self.slots[place.0];
         (key.as_ref().expect("only open lines are named"), line)
     }
 
+    #[inline]
     pub fn close(&mut self, place: Place) {
         let slot = &mut self.slots[place.0];
         if let Ok(entry) = self.open.find_entry(slot.hash, |open| *open == place) {
             entry.remove();
         }
         slot.key = None;
-        if !slot.line.is_compact() {
-            slot.line = Line::default();
-        }
+        slot.line.shrink();
         self.vacant.push(place);
         if self.slots.len() > FEW_SLOTS.max(8 * self.open.len()) {
             self.drop_vacant_slots();
         }
     }
 
+    #[inline]
     pub fn due(&self) -> Moment {
         self.timers.first().map_or(Moment::NEVER, |&(due, _)| due)
     }
 
     /// Whether the line's timer would miss `due`.
+    #[inline]
     pub fn is_late(&self, place: Place, due: Moment) -> bool {
         due < self.slots[place.0].timer
     }

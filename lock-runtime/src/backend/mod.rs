@@ -83,12 +83,14 @@ impl Backend {
     }
 
     /// Puts claims in line. Each must be ended, whatever its verdict.
+    #[inline]
     pub fn enter(&self, claims: &[Arc<Claim>], now: Moment) {
         self.shared.update(now, |table| {
             claims.iter().for_each(|claim| table.enter(claim))
         });
     }
 
+    #[inline]
     pub fn end(&self, claims: &[Arc<Claim>], ending: Ending, now: Moment) {
         self.shared.update(now, |table| {
             claims.iter().for_each(|claim| table.end(claim, ending))

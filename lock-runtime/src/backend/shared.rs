@@ -43,6 +43,7 @@ impl Shared {
     }
 
     /// A caller's step. `now` may be stale, which only shortens a lease.
+    #[inline]
     pub fn update(&self, now: Moment, step: impl FnOnce(&mut Table)) {
         let mut state = self.step(now, step);
         let due = match state.outbox.is_empty() {
@@ -79,11 +80,19 @@ impl Shared {
         self.work.notify_one();
     }
 
+    #[inline]
     fn step(&self, now: Moment, step: impl FnOnce(&mut Table)) -> MutexGuard<'_, State> {
         let mut guard = self.state.lock();
         let State { table, outbox, .. } = &mut *guard;
         table.effects.now = table.effects.now.max(now);
         step(table);
+        if !table.effects.requests.is_empty() {
+            self.dispatch(table, outbox);
+        }
+        guard
+    }
+
+    fn dispatch(&self, table: &mut Table, outbox: &mut Vec<Request>) {
         let first_new = outbox.len();
         while let Some(request) = table.effects.requests.pop() {
             match self.store.execute_now(&request) {
@@ -92,11 +101,11 @@ impl Shared {
             }
         }
         outbox[first_new..].reverse();
-        guard
     }
 }
 
 /// Callers are woken outside the lock: a waker can run any code, a guard's `Drop` included.
+#[inline]
 fn unlock(mut state: MutexGuard<'_, State>) {
     if state.table.effects.changed.is_empty() {
         return;

@@ -58,10 +58,12 @@ impl Table {
         self.lines.iter().any(|(_, line)| line.is_active(&awaited))
     }
 
+    #[inline]
     pub fn due(&self) -> Moment {
         self.lines.due()
     }
 
+    #[inline]
     pub fn enter(&mut self, claim: &Arc<Claim>) {
         if !self.admission.lets_in(claim) {
             return claim.refuse(Failure::Closed);
@@ -70,6 +72,7 @@ impl Table {
         self.update_at(place, |line, fx| line.enter(claim, fx));
     }
 
+    #[inline]
     pub fn end(&mut self, claim: &Arc<Claim>, ending: Ending) {
         claim.end_lease();
         if !self.update(&claim.key, |line, fx| line.end(claim, ending, fx)) {
@@ -139,11 +142,13 @@ impl Table {
     }
 
     /// Applies an event to a key's line, and returns whether there was one.
+    #[inline]
     fn update(&mut self, key: &str, event: impl FnOnce(&mut Line, &mut Effects)) -> bool {
         let place = self.lines.find(key);
         place.map(|place| self.update_at(place, event)).is_some()
     }
 
+    #[inline]
     fn update_at(&mut self, place: Place, event: impl FnOnce(&mut Line, &mut Effects)) {
         let (key, line) = self.lines.get_mut(place);
         event(line, &mut self.effects);

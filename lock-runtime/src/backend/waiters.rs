@@ -43,7 +43,12 @@ impl Waiters {
     }
 
     pub fn pop_if(&mut self, test: impl FnOnce(&Claim) -> bool) -> Option<Arc<Claim>> {
-        self.claims.pop_front_if(|head| test(head))
+        let head = self.claims.pop_front_if(|head| test(head))?;
+        if self.claims.is_empty() {
+            // A lock that is merely held keeps no room for waiters.
+            self.claims = VecDeque::new();
+        }
+        Some(head)
     }
 
     pub fn remove(&mut self, claim: &Arc<Claim>) {

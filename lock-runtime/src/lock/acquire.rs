@@ -4,6 +4,7 @@
 //! a run of keys is tried in one batch, without waiting; all that was won beyond the first busy key
 //! is given back before that key is awaited.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 
 use compact_str::CompactString;
@@ -35,13 +36,13 @@ impl Plan {
 
     #[inline]
     pub fn watch_wait(&self) -> Watch {
-        Watch::wait(self.intent.site, &self.backend.name, &self.keys[0])
+        Watch::wait(self.intent.origin.site(), &self.backend.name, &self.keys[0])
     }
 
     #[inline]
     pub fn watch_hold(&self, lease: &Lease) -> Watch {
-        let (site, backend) = (self.intent.site, &self.backend.name);
-        Watch::hold(site, backend, lease.key(), lease.token())
+        let (site, backend) = (self.intent.origin.site(), &self.backend.name);
+        Watch::hold(site, backend, || (lease.key(), lease.token()))
     }
 
     /// Acquires `keys`, and returns a hold that was just seen to stand.
@@ -53,8 +54,10 @@ impl Plan {
     #[inline]
     pub fn enter(&self, keys: &[CompactString], now: Moment) -> Hold {
         let mut hold = Hold::new(Arc::clone(&self.backend));
-        if keys.len() == 1 {
-            enter(&mut hold, keys, self.intent, now);
+        if let [key] = keys {
+            let claims = [Claim::new(self.backend.namespace(), key, self.intent)];
+            self.backend.enter(&claims, now);
+            hold.lease.claims = claims.into();
         }
         hold
     }
@@ -137,25 +140,19 @@ async fn claim(
     intent: Intent,
     now: Moment,
 ) -> Result<(), (usize, LockError)> {
-    let first = enter(hold, keys, intent, now);
-    verdicts(hold, first).await
-}
-
-/// Returns the place of the first new claim.
-fn enter(hold: &mut Hold, keys: &[CompactString], intent: Intent, now: Moment) -> usize {
     let first = hold.lease.claims.len();
     for key in keys {
         let claim = Claim::new(hold.backend.namespace(), key, intent);
         hold.lease.claims.push(claim);
     }
     hold.backend.enter(&hold.lease.claims[first..], now);
-    first
+    verdicts(hold, first).await
 }
 
 async fn verdicts(hold: &mut Hold, first: usize) -> Result<(), (usize, LockError)> {
     for place in first..hold.lease.claims.len() {
         let claim = &hold.lease.claims[place];
-        if let Err(failure) = claim.watch(Claim::verdict).await {
+        if let Err(failure) = poll_fn(|cx| claim.poll(cx, Claim::verdict)).await {
             let error = hold.error(failure, claim);
             hold.truncate(place, Moment::now());
             return Err((place - first, error));

@@ -38,7 +38,7 @@ pub(crate) fn keep_holds(stacked: usize) -> KeptHolds {
         }
         let holds = frames
             .iter()
-            .map(|frame| (frame.hold.clone(), frame.passages.clone()))
+            .map(|frame| (frame.hold.clone(), frame.passages()))
             .collect();
         KeptHolds { holds, decisive }
     })

@@ -4,6 +4,7 @@
 //! body awaits sees the frame, and a task that it spawns does not.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tokio::sync::RwLock;
@@ -21,36 +22,57 @@ pub(super) struct Frame {
     pub on_lost: OnLost,
     /// A `COMMIT` has been sent, and no code of the body is left to run.
     pub committing: bool,
-    /// Inner calls take turns at these. One is made for a claim when it is first borrowed.
-    gates: Box<[Option<Arc<RwLock<()>>>]>,
-    /// The gates that this call has passed.
-    pub passages: Option<Arc<[Passage]>>,
+    /// Most calls are neither inside another with their key nor around one.
+    reentry: Option<Box<Reentry>>,
     /// A body can run an executor of its own, whose tasks are polled above this frame.
     task: Option<task::Id>,
 }
 
+#[derive(Default)]
+struct Reentry {
+    /// Inner calls take turns at these. One is made for a claim when it is first borrowed.
+    gates: BTreeMap<usize, Arc<RwLock<()>>>,
+    /// The gates that this call has passed.
+    passages: Option<Arc<[Passage]>>,
+}
+
 thread_local! {
-    static STACK: RefCell<Vec<Frame>> = const { RefCell::new(Vec::new()) };
+    #[expect(clippy::vec_box, reason = "a frame moves in and out at every step")]
+    static STACK: RefCell<Vec<Box<Frame>>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Frame {
+    #[inline]
     pub fn new(hold: Hold, mode: Mode, on_lost: OnLost) -> Self {
         Self {
             hold,
             mode,
             on_lost,
             committing: false,
-            gates: Box::default(),
-            passages: None,
+            reentry: None,
             task: None,
         }
     }
 
     pub fn gate(&mut self, place: usize) -> Arc<RwLock<()>> {
-        if self.gates.is_empty() {
-            self.gates = vec![None; self.hold.lease.claims.len()].into();
-        }
-        Arc::clone(self.gates[place].get_or_insert_default())
+        let gates = &mut self.reentry.get_or_insert_default().gates;
+        Arc::clone(gates.entry(place).or_default())
+    }
+
+    pub fn set_passages(&mut self, passages: Vec<Passage>) {
+        self.reentry.get_or_insert_default().passages = Some(passages.into());
+    }
+
+    /// Whether the call has borrowed from one around it.
+    pub fn borrows(&self) -> bool {
+        self.reentry
+            .as_ref()
+            .is_some_and(|reentry| reentry.passages.is_some())
+    }
+
+    #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
+    pub fn passages(&self) -> Option<Arc<[Passage]>> {
+        self.reentry.as_ref()?.passages.clone()
     }
 
     /// Whether the end of the lease ends the call.
@@ -61,10 +83,12 @@ impl Frame {
 }
 
 /// Runs a step of a body inside the frame, which is back in `slot` afterwards, also after a panic.
-pub(super) fn within<T>(slot: &mut Option<Frame>, step: impl FnOnce() -> T) -> T {
-    struct Restore<'a>(&'a mut Option<Frame>);
+#[inline]
+pub(super) fn within<T>(slot: &mut Option<Box<Frame>>, step: impl FnOnce() -> T) -> T {
+    struct Restore<'a>(&'a mut Option<Box<Frame>>);
 
     impl Drop for Restore<'_> {
+        #[inline]
         fn drop(&mut self) {
             *self.0 = STACK.with_borrow_mut(Vec::pop);
         }
@@ -78,7 +102,8 @@ pub(super) fn within<T>(slot: &mut Option<Frame>, step: impl FnOnce() -> T) -> T
 }
 
 /// Gives `look` the enclosing frames, outermost first.
-pub(super) fn enclosing<T>(look: impl FnOnce(&mut [Frame]) -> T) -> T {
+#[inline]
+pub(super) fn enclosing<T>(look: impl FnOnce(&mut [Box<Frame>]) -> T) -> T {
     STACK.with_borrow_mut(|stack| {
         let foreign = stack.iter().rposition(|frame| frame.task != task::try_id());
         look(&mut stack[foreign.map_or(0, |place| place + 1)..])

@@ -1,5 +1,6 @@
 //! Ownership of claims: whoever drops the last `Hold` of a claim ends it.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 
 use super::Lease;
@@ -37,16 +38,20 @@ impl Hold {
         self.ending = Ending::Abandoned;
     }
 
-    /// Lets go of the claims from `first` on, and returns those that this ended.
-    pub fn truncate(&mut self, first: usize, now: Moment) -> Claims {
-        let mut ended = match first {
-            0 => std::mem::take(&mut self.lease.claims),
-            _ => self.lease.claims.drain(first..).collect(),
-        };
+    /// Lets go of the claims from `first` on.
+    pub fn truncate(&mut self, first: usize, now: Moment) {
+        let ended = self.lease.claims.drain(first..).collect();
+        self.end(ended, now);
+    }
+
+    /// Returns those of the claims that had no other keeper.
+    #[inline]
+    fn end(&self, mut ended: Claims, now: Moment) -> Claims {
         if !ended.iter().all(|claim| claim.has_one_keeper()) {
             ended.retain(|claim| claim.remove_keeper());
         }
         if !ended.is_empty() {
+            ended.iter().for_each(|claim| claim.stop_polling());
             self.backend.end(&ended, self.ending, now);
         }
         ended
@@ -56,14 +61,15 @@ impl Hold {
     #[inline]
     pub fn let_go(&mut self, ending: Ending, now: Moment) -> Claims {
         self.ending = ending;
-        self.truncate(0, now)
+        let claims = std::mem::take(&mut self.lease.claims);
+        self.end(claims, now)
     }
 
     /// Lets go, and waits until the store knows or has failed.
     pub async fn release(&mut self, ending: Ending, now: Moment) -> Result<(), LockError> {
         let mut outcome = Ok(());
         for claim in &self.let_go(ending, now) {
-            if let Err(failure) = claim.watch(Claim::released).await {
+            if let Err(failure) = poll_fn(|cx| claim.poll(cx, Claim::released)).await {
                 outcome = Err(self.error(failure, claim));
             }
         }
@@ -77,6 +83,7 @@ impl Hold {
         ended.map_or(Ok(()), |claim| Err(self.error(Failure::Lost, claim)))
     }
 
+    #[cold]
     pub fn error(&self, failure: Failure, claim: &Claim) -> LockError {
         failure.at(claim.name(), &self.backend.name)
     }
@@ -94,6 +101,7 @@ impl Clone for Hold {
 }
 
 impl Drop for Hold {
+    #[inline]
     fn drop(&mut self) {
         if !self.lease.claims.is_empty() {
             self.truncate(0, Moment::now());

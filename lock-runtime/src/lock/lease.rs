@@ -17,7 +17,6 @@ pub(super) type Claims = SmallVec<[Arc<Claim>; 1]>;
 /// The fencing token of a hold, and whether the hold still stands.
 ///
 /// A clone does not keep the lock: it reports the end of the hold, as it would a loss.
-#[derive(Clone)]
 pub struct Lease {
     /// In key order. Once a body can see them they are granted, and there is at least one.
     pub(super) claims: Claims,
@@ -100,6 +99,18 @@ impl Lease {
             watches.push(claim.watch(passes));
         }
         watches.next().await;
+    }
+}
+
+impl Clone for Lease {
+    #[inline]
+    fn clone(&self) -> Self {
+        // The general clone of a `SmallVec` costs many times that of one claim.
+        let claims = match &self.claims[..] {
+            [claim] => Claims::from_buf([Arc::clone(claim)]),
+            _ => self.claims.clone(),
+        };
+        Self { claims }
     }
 }
 

@@ -87,11 +87,21 @@ pub(super) fn check_guard(plan: &Plan) -> Result<(), LockError> {
     })
 }
 
-fn lender<'f>(frames: &'f mut [Frame], plan: &Plan, key: &str) -> Option<(&'f mut Frame, usize)> {
+fn lender<'f>(
+    frames: &'f mut [Box<Frame>],
+    plan: &Plan,
+    key: &str,
+) -> Option<(&'f mut Frame, usize)> {
     let frames = frames.iter_mut().rev();
     frames
         .filter(|frame| Arc::ptr_eq(&frame.hold.backend, &plan.backend))
-        .find_map(|frame| frame.hold.lease.position(key).map(|place| (frame, place)))
+        .find_map(|frame| {
+            frame
+                .hold
+                .lease
+                .position(key)
+                .map(|place| (&mut **frame, place))
+        })
 }
 
 /// Whether holding as `held` keeps out everyone that `wanted` would.

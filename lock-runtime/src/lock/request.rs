@@ -15,7 +15,7 @@ use super::start::{Caller, Start};
 use super::{Guard, Lease, OnLost, frame};
 use crate::backend::Intent;
 use crate::clock::Moment;
-use crate::observe::Site;
+use crate::observe::Origin;
 use crate::{LockError, Locks, reactor};
 
 /// A lock with its options, from [`Locks::lock`] or [`Locks::lock_all`].
@@ -29,32 +29,32 @@ pub struct LockRequest {
     locks: Option<Locks>,
     backend: Option<Cow<'static, str>>,
     keys: Keys,
-    site: Site,
+    origin: Origin,
     options: Options,
 }
 
 impl LockRequest {
-    pub(crate) fn new(site: Site, keys: impl IntoIterator<Item: Display>) -> Self {
+    pub(crate) fn new(origin: Origin, keys: impl IntoIterator<Item: Display>) -> Self {
         // One more than the limit is enough to refuse, even if the iterator has no end.
         let keys = keys.into_iter().take(MOST_KEYS + 1);
-        Self::of(site, keys.map(|key| format_compact!("{key}")).collect())
+        Self::of(origin, keys.map(|key| format_compact!("{key}")).collect())
     }
 
     #[inline]
-    pub(crate) fn one(site: Site, key: fmt::Arguments<'_>) -> Self {
+    pub(crate) fn one(origin: Origin, key: fmt::Arguments<'_>) -> Self {
         let mut text = CompactString::default();
         text.write_fmt(key)
             .expect("a key's `Display` does not fail");
-        Self::of(site, Keys::from_buf([text]))
+        Self::of(origin, Keys::from_buf([text]))
     }
 
     #[inline]
-    fn of(site: Site, keys: Keys) -> Self {
+    fn of(origin: Origin, keys: Keys) -> Self {
         Self {
             locks: None,
             backend: None,
             keys,
-            site,
+            origin,
             options: Options::default(),
         }
     }
@@ -217,7 +217,7 @@ impl LockRequest {
             locks,
             backend,
             keys,
-            site,
+            origin,
             options,
         } = self;
         let name = backend.as_deref();
@@ -233,7 +233,7 @@ impl LockRequest {
         let started = Moment::now();
         let intent = Intent {
             terms,
-            site: *site,
+            origin: *origin,
             deadline: started + options.wait(),
             stoppable,
             nested: frame::enclosing(|frames| !frames.is_empty()),

@@ -38,7 +38,7 @@ impl Start {
             }
             let stoppable = caller == Caller::Async && request.on_loss() == OnLost::Cancel;
             let plan = request.plan(stoppable)?;
-            *self = Self::begin(plan, caller)?;
+            self.begin(plan, caller)?;
         }
         if let Self::Waiting(call) = self {
             *self = Self::Holding(ready!(call.poll_unpin(cx))?);
@@ -56,26 +56,33 @@ impl Start {
     }
 
     #[inline(always)]
-    fn begin(plan: Plan, caller: Caller) -> Result<Self, LockError> {
-        let loan = reentry::borrow(&plan)?;
-        let wait = plan.watch_wait();
+    fn begin(&mut self, plan: Plan, caller: Caller) -> Result<(), LockError> {
+        let loan = match plan.intent.nested {
+            true => reentry::borrow(&plan)?.map(Box::new),
+            false => None,
+        };
+        let mut wait = plan.watch_wait();
         if let Some(loan) = loan {
-            return Ok(Self::Waiting(Box::pin(async move {
-                let (hold, passages) = wait.end(add_missing(loan, &plan, caller).await)?;
+            *self = Self::Waiting(Box::pin(async move {
+                let (hold, passages) = wait.end(add_missing(*loan, &plan, caller).await)?;
                 let mut call = Call::new(&plan, hold);
-                call.frame().passages = Some(passages.into());
+                call.frame().set_passages(passages);
                 Ok(call)
-            })));
+            }));
+            return Ok(());
         }
         let hold = plan.enter(&plan.keys, plan.started);
         if matches!(&hold.lease.claims[..], [claim] if claim.token().is_some()) {
-            wait.end(Ok(()))?;
-            return Ok(Self::Holding(Call::new(&plan, hold)));
+            wait.conclude(None);
+            drop(wait);
+            *self = Self::Holding(Call::new(&plan, hold));
+        } else {
+            *self = Self::Waiting(Box::pin(async move {
+                let hold = wait.end(plan.complete(hold, &plan.keys).await)?;
+                Ok(Call::new(&plan, hold))
+            }));
         }
-        Ok(Self::Waiting(Box::pin(async move {
-            let hold = wait.end(plan.complete(hold, &plan.keys).await)?;
-            Ok(Call::new(&plan, hold))
-        })))
+        Ok(())
     }
 }
 

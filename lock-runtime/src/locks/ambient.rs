@@ -26,6 +26,7 @@ impl Locks {
     }
 
     /// Finds a backend in the given `Locks`, or else the scoped one, or else the installed one.
+    #[inline]
     pub(crate) fn resolve(
         given: Option<&Self>,
         name: Option<&str>,

@@ -16,7 +16,7 @@ pub use self::builder::LocksBuilder;
 use crate::LockRequest;
 use crate::backend::Backend;
 use crate::error::Failure;
-use crate::observe::Site;
+use crate::observe::Origin;
 
 /// A program's backends, connected. Clones share them.
 ///
@@ -40,13 +40,13 @@ impl Locks {
     /// Starts a request for one key, of 1 to 1,024 bytes.
     #[track_caller]
     pub fn lock(&self, key: impl Display) -> LockRequest {
-        LockRequest::one(by_hand(), format_args!("{key}")).locks(self)
+        LockRequest::one(Origin::ByHand(Location::caller()), format_args!("{key}")).locks(self)
     }
 
     /// Starts a request for all of 1 to 10,000 keys, or none. Order and repeats do not matter.
     #[track_caller]
     pub fn lock_all(&self, keys: impl IntoIterator<Item: Display>) -> LockRequest {
-        LockRequest::new(by_hand(), keys).locks(self)
+        LockRequest::new(Origin::ByHand(Location::caller()), keys).locks(self)
     }
 
     fn new(all: Vec<Arc<Backend>>, default: Option<usize>) -> Self {
@@ -55,6 +55,7 @@ impl Locks {
         }
     }
 
+    #[inline]
     fn backend(&self, name: Option<&str>) -> Result<Arc<Backend>, Failure> {
         let Backends { all, default } = &*self.inner;
         let found = match name {
@@ -76,14 +77,6 @@ impl Locks {
             .iter()
             .map(|backend| &*backend.name)
             .collect()
-    }
-}
-
-#[track_caller]
-fn by_hand() -> Site {
-    Site {
-        function: Location::caller().file(),
-        template: "",
     }
 }
 

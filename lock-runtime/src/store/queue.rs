@@ -67,6 +67,7 @@ impl<L> Queue<L> {
     }
 
     /// Forgets the entries that have expired.
+    #[inline]
     pub fn expire(&mut self, now: Duration) {
         if self.entries.iter().any(|entry| entry.expires <= now) {
             self.entries.retain(|entry| entry.expires > now);
@@ -75,6 +76,7 @@ impl<L> Queue<L> {
 
     /// Carries out an operation. A grant takes `token`, and a new entry takes `label`.
     /// A busy reply promises a wake-up, which the store owes to [`Queue::admitted_waiters`].
+    #[inline(always)]
     pub fn apply(
         &mut self,
         owner: Owner,
@@ -105,7 +107,10 @@ impl<L> Queue<L> {
             (Operation::Renew { .. }, None) => Reply::Gone,
             (Operation::Release, Some(place)) if self.entries[place].linger(now) => Reply::Released,
             (Operation::Release | Operation::Withdraw, Some(place)) => {
-                self.entries.remove(place);
+                match self.entries.len() {
+                    1 => self.entries.clear(),
+                    _ => drop(self.entries.remove(place)),
+                }
                 Reply::Released
             }
             (Operation::Release | Operation::Withdraw, None) => Reply::Released,
@@ -166,6 +171,7 @@ impl<L> Queue<L> {
         self.entries[place].mode.admits(ahead)
     }
 
+    #[inline]
     fn acquire(
         &mut self,
         place: usize,

@@ -8,7 +8,7 @@ use super::attempt::{NoDatabase, Session, Target};
 use super::retry::{Attempts, Limits};
 use super::{UpdateError, nesting, observe};
 use crate::locks::turns;
-use crate::observe::Site;
+use crate::observe::{Origin, Site};
 use crate::{LockRequest, OnLost};
 
 #[doc(hidden)]
@@ -18,7 +18,7 @@ pub struct Update<DB: Target> {
 }
 
 pub(super) struct Terms {
-    site: Site,
+    site: &'static Site,
     stacked: usize,
     limits: Limits,
     /// A hash, so that any text will do as a key. Keys that collide only share their turns.
@@ -37,7 +37,7 @@ impl Update<NoDatabase> {
     /// `stacked` counts the lock attributes on the same function.
     pub fn new(site: &'static Site, stacked: usize) -> Self {
         let terms = Terms {
-            site: *site,
+            site,
             stacked,
             limits: Limits::default(),
             turn: None,
@@ -97,7 +97,7 @@ impl<DB: Target> Update<DB> {
         } = self.terms;
         let database = self.session.database();
         let stacked = stacked + usize::from(turn.is_some());
-        let attempts = Attempts::new(self.session, site, stacked, limits);
+        let attempts = Attempts::new(self.session, *site, stacked, limits);
         // Each wrapper, here and in a lock around this, would hold another copy of the future.
         let work = Box::pin(retry_loop(attempts));
         let work = nesting::enter(database, site.function, work)?;
@@ -106,14 +106,14 @@ impl<DB: Target> Update<DB> {
         };
 
         // A turn only saves collisions, so nothing is stopped for its sake.
-        let turn = LockRequest::new(site, [turn]).locks(turns());
+        let turn = LockRequest::new(Origin::Attribute(site), [turn]).locks(turns());
         let turn = turn.wait(limits.timeout).on_lost(OnLost::Finish);
         Box::pin(turn.run(work)).await.unwrap_or_else(|_| {
             let reason = format!(
                 "other callers with the same key kept their turns for {:?}",
                 limits.timeout
             );
-            observe::gave_up(site, 0, &reason);
+            observe::gave_up(*site, 0, &reason);
             Err(UpdateError::Conflict {
                 attempts: 0,
                 reason,

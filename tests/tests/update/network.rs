@@ -119,7 +119,7 @@ async fn a_commit_without_an_answer_leaves_its_lease_to_run_out_but_not_its_turn
 
     #[optimistic_update(db = pool, key = "unanswered")]
     async fn next_in_turn(pool: &Pool) -> AppResult<()> {
-        order(&mut *tx, 1).await
+        Ok(order(&mut *tx, 1).await?)
     }
 
     let wire = Wire::open().await;

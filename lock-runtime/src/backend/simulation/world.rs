@@ -9,7 +9,7 @@ use crate::backend::effects::Effects;
 use crate::backend::table::Table;
 use crate::backend::{Claim, Ending, Intent, Terms};
 use crate::clock::Moment;
-use crate::observe::Site;
+use crate::observe::Origin;
 use crate::store::{
     Answer, ClientId, Mode, Owner, Queue, Reply, Request, STORE_TIMEOUT, StoreError, StoreToken,
 };
@@ -81,13 +81,9 @@ impl World {
     }
 
     pub fn enter(&mut self, client: usize, key: usize, terms: Terms, wait: Duration) {
-        let site = Site {
-            function: "",
-            template: "",
-        };
         let intent = Intent {
             terms,
-            site,
+            origin: Origin::ByHand(std::panic::Location::caller()),
             deadline: self.now + wait,
             stoppable: true,
             nested: false,

@@ -68,7 +68,9 @@ pub async fn run(locks: &Locks, args: RunArgs) -> Result<ExitCode, Failure> {
 
 impl RunArgs {
     fn request(&self, locks: &Locks) -> LockRequest {
-        let mut request = lock(self.site(), format_args!("{}", self.key)).locks(locks).renew();
+        let mut request = lock(self.site(), format_args!("{}", self.key))
+            .locks(locks)
+            .renew();
         request = self.wait.into_iter().fold(request, LockRequest::wait);
         request = self.ttl.into_iter().fold(request, LockRequest::ttl);
         request = self.permits.into_iter().fold(request, LockRequest::permits);

@@ -1,15 +1,17 @@
 //! A store inside the process, for tests and for programs that run alone.
 
+mod queues;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use hashbrown::HashMap;
-use hashbrown::hash_map::EntryRef;
 use parking_lot::Mutex;
 
+use self::queues::Queues;
 use super::{
-    Answer, Caller, Client, ClientId, LockInfo, Operation, Owner, Queue, Reply, Request, Store,
+    Answer, Caller, Client, ClientId, LockInfo, Operation, Owner, Reply, Request, Store,
     StoreError, StoreToken, async_trait,
 };
 use crate::clock::Moment;
@@ -23,16 +25,13 @@ pub struct MemoryStore {
     state: Arc<Mutex<State>>,
 }
 
+#[derive(Default)]
 struct State {
-    queues: HashMap<Arc<str>, Queue<&'static str>>,
+    queues: Queues,
     clients: HashMap<ClientId, Client>,
     grants: i64,
     failure: Option<StoreError>,
-    /// Entries that nobody releases (minimum holds) are swept when there are this many keys.
-    sweep_at: usize,
 }
-
-const FIRST_SWEEP: usize = 1024;
 
 impl MemoryStore {
     /// An empty store.
@@ -45,10 +44,11 @@ impl MemoryStore {
     pub fn expire(&self, key: &str) {
         let state = &mut *self.state.lock();
         for client in state.clients.values() {
-            if let Some(queue) = state.queues.get_mut(&*[client.namespace(), key].concat()) {
-                let waiting = queue.entries().iter().filter(|entry| entry.hold.is_none());
-                *queue = waiting.cloned().collect();
-            }
+            let queue = state
+                .queues
+                .open(&[client.namespace(), key].concat().into());
+            let waiting = queue.entries().iter().filter(|entry| entry.hold.is_none());
+            *queue = waiting.cloned().collect();
             client.reconnected();
         }
     }
@@ -67,7 +67,7 @@ impl MemoryStore {
 
     /// Carries out a request as of `sent`, which spares a reading of the clock. The lease then
     /// starts just when its holder takes it to, and no other entry ends early.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reply(
         &self,
         key: &Arc<str>,
@@ -75,7 +75,9 @@ impl MemoryStore {
         operation: &Operation,
         sent: Moment,
     ) -> Option<Reply> {
-        self.state.lock().apply(key, owner, operation, sent).ok()
+        let mut state = self.state.lock();
+        let token = state.next_token().ok()?;
+        Some(state.apply(key, owner, operation, sent, token))
     }
 }
 
@@ -85,21 +87,12 @@ impl fmt::Debug for MemoryStore {
     }
 }
 
-impl Default for State {
-    fn default() -> Self {
-        Self {
-            queues: HashMap::new(),
-            clients: HashMap::new(),
-            grants: 0,
-            failure: None,
-            sweep_at: FIRST_SWEEP,
-        }
-    }
-}
-
 impl State {
+    #[inline]
     fn check(&self) -> Result<(), StoreError> {
-        self.failure.clone().map_or(Ok(()), Err)
+        self.failure
+            .as_ref()
+            .map_or(Ok(()), |error| Err(error.clone()))
     }
 
     /// The store's time, unless it is set to fail.
@@ -107,34 +100,31 @@ impl State {
         self.check().map(|()| Moment::now() - Moment::PAST)
     }
 
-    fn answer(&mut self, request: &Request) -> Answer {
-        self.apply(
-            &request.key,
-            request.owner,
-            &request.operation,
-            Moment::now(),
-        )
+    #[inline]
+    fn next_token(&self) -> Result<StoreToken, StoreError> {
+        self.check()?;
+        StoreToken::new(self.grants + 1)
     }
 
-    #[inline]
+    fn answer(&mut self, request: &Request) -> Answer {
+        let (now, token) = (Moment::now(), self.next_token()?);
+        Ok(self.apply(&request.key, request.owner, &request.operation, now, token))
+    }
+
+    #[inline(always)]
     fn apply(
         &mut self,
         key: &Arc<str>,
         owner: Owner,
         operation: &Operation,
         now: Moment,
-    ) -> Answer {
-        self.check()?;
-        let (now, token) = (now - Moment::PAST, StoreToken::new(self.grants + 1)?);
-        let mut entry = match self.queues.entry_ref(key) {
-            EntryRef::Occupied(entry) => entry,
-            EntryRef::Vacant(vacant) => vacant.insert_entry(Queue::default()),
-        };
-        let queue = entry.get_mut();
+        token: StoreToken,
+    ) -> Reply {
+        let now = now - Moment::PAST;
+        self.queues.sweep_if_due(now);
+        let queue = self.queues.open(key);
         let reply = queue.apply(owner, operation, now, token, |terms| terms.function);
-        if queue.entries().is_empty() {
-            entry.remove();
-        } else if matches!(operation, Operation::Release | Operation::Withdraw) {
+        if matches!(reply, Reply::Released) && !queue.entries().is_empty() {
             let admitted = queue.admitted_waiters();
             for client in admitted.filter_map(|owner| self.clients.get(&owner.client)) {
                 client.wake(key);
@@ -143,21 +133,7 @@ impl State {
         if matches!(reply, Reply::Granted { .. }) {
             self.grants += 1;
         }
-        if self.queues.len() >= self.sweep_at || self.queues.len() + FIRST_SWEEP < self.sweep_at / 4
-        {
-            self.sweep(now);
-        }
-        Ok(reply)
-    }
-
-    #[cold]
-    fn sweep(&mut self, now: Duration) {
-        self.queues.retain(|_, queue| {
-            queue.expire(now);
-            !queue.entries().is_empty()
-        });
-        self.sweep_at = FIRST_SWEEP.max(2 * self.queues.len());
-        self.queues.shrink_to(self.sweep_at);
+        reply
     }
 }
 
@@ -198,9 +174,6 @@ impl Store for MemoryStore {
     async fn revoke(&self, key: &str) -> Result<usize, StoreError> {
         let mut state = self.state.lock();
         let now = state.now()?;
-        Ok(state
-            .queues
-            .get_mut(key)
-            .map_or(0, |queue| queue.revoke(now)))
+        Ok(state.queues.open(&key.into()).revoke(now))
     }
 }
