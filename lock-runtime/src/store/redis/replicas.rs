@@ -9,9 +9,14 @@
 //! - One that loads keeps sending signs of life, which reset its `lag`, and yet stays at 0.
 //! - One that has stalled does neither, and stays in doubt.
 
+use std::time::Duration;
+
 use hashbrown::HashMap;
 
 use super::info::Info;
+
+/// Redis counts `lag` on a coarse clock, which enters each second a little after the one in `INFO`.
+const COARSE_CLOCK_DELAY: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(super) struct Replicas {
@@ -60,13 +65,46 @@ impl Replicas {
             return;
         }
         let now = info.clock().as_secs();
+        let coarse_now = info.clock().saturating_sub(COARSE_CLOCK_DELAY).as_secs();
         for replica in info.online_replicas() {
             if let Some(state) = self.at_zero.get_mut(&replica.id)
                 && let AtZero::InDoubt { overdue_at } = state
-                && *overdue_at.get_or_insert(now) < now.saturating_sub(replica.lag)
+                && *overdue_at.get_or_insert(now) < coarse_now.saturating_sub(replica.lag)
             {
                 *state = AtZero::Loading;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each sight is the server's clock in milliseconds, and the replica's `lag`.
+    fn is_awaited_after(sights: &[(u64, u64)]) -> bool {
+        let mut replicas = Replicas::default();
+        for (clock, lag) in sights {
+            replicas.note_after_wait(&Info(format!(
+                "server_time_usec:{clock}000\nmaster_repl_offset:9\n\
+                 slave0:ip=a,port=1,state=online,offset=0,lag={lag}"
+            )));
+        }
+        replicas.in_doubt() == 1
+    }
+
+    #[test]
+    fn a_silent_replica_is_awaited_though_its_lag_turns_later_than_the_clock() {
+        assert!(is_awaited_after(&[
+            (7_600, 0),
+            (8_002, 0),
+            (9_002, 1),
+            (9_900, 2)
+        ]));
+    }
+
+    #[test]
+    fn a_replica_that_stays_at_zero_with_signs_of_life_is_not_awaited() {
+        assert!(!is_awaited_after(&[(7_600, 0), (8_700, 0)]));
     }
 }
