@@ -10,7 +10,7 @@
 //! ```text
 //! async fn book(id: u64) -> Result<Ticket, AppError> {
 //!     let request = lock(&Site { .. }, format_args!("seat:{}", id)).ttl(Duration::new(5, 0));
-//!     request.guard(move |_| async move { work }).await?
+//!     request.run_made(move |_| async move { work }).await?
 //! }
 //! ```
 //!
@@ -98,12 +98,12 @@ fn run(lock: &Lock, function: &Function, start: &TokenStream) -> TokenStream {
         }
         (_, None) => {
             let block = function.block(quote!(#hint #work));
-            quote!(guard(move |_| async move #block).await)
+            quote!(run_made(move |_| async move #block).await)
         }
         (_, Some(name)) => {
             let lease = local("__lease");
             let block = function.block(quote!(#hint let #name = &#lease; #work));
-            quote!(guard(move |#lease| {
+            quote!(run_made(move |#lease| {
                 let #lease = ::core::clone::Clone::clone(#lease);
                 async move #block
             }).await)

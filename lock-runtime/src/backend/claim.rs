@@ -1,5 +1,6 @@
 //! One caller's stake in one key: all that the caller and the table share.
 
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
@@ -63,6 +64,10 @@ pub(crate) struct Claim {
     caller: AtomicWaker,
     others: Notify,
 }
+
+// Users may catch panics around a `Lease`. Only the waker's cell lacks these, and it survives a panic.
+impl UnwindSafe for Claim {}
+impl RefUnwindSafe for Claim {}
 
 impl Claim {
     #[inline]

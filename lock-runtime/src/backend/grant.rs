@@ -75,7 +75,7 @@ impl Grant {
         self.renewal == Renewal::Lost
     }
 
-    /// Whether the entry should go, though its holders have not ended.
+    /// Whether the entry should go, though no holder has released it.
     pub fn is_spent(&self, now: Moment) -> bool {
         self.is_lost() && self.vouched <= now
     }

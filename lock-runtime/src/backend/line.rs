@@ -129,6 +129,7 @@ impl Line {
                 Departure::new(grant.owner, &grant.terms, operation, Some(holder), fx.now);
             self.departures.push(departure);
         }
+        // Removing copies the grant out, which is a good part of a call on the memory store.
         match self.grants.len() {
             1 => self.grants.clear(),
             _ => drop(self.grants.swap_remove(place)),

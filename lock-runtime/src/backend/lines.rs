@@ -25,7 +25,7 @@ pub(super) struct Lines {
     slots: Vec<Slot>,
     open: HashTable<Place>,
     vacant: Vec<Place>,
-    /// Each open line has one, no later than it is due. An early one only costs a look.
+    /// At most one for each slot, no later than its line is due. An early one only costs a look.
     timers: BTreeSet<(Moment, Place)>,
     hasher: DefaultHashBuilder,
 }

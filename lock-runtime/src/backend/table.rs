@@ -1,7 +1,8 @@
 //! Every key that a backend holds or awaits, and the timer of each.
 //!
 //! The table does no I/O and reads no clock. It is given events and the time, and leaves requests
-//! and wake-ups in its [`Effects`], so a test can play any interleaving against it.
+//! and wake-ups in its [`Effects`], so a test can play any interleaving against it. Only the memory
+//! store is ever asked directly.
 
 use std::sync::Arc;
 

@@ -3,7 +3,7 @@
 //! Waking a thread takes about as long as a round trip to a server on the same machine. A lone
 //! caller in a tight loop would wait for that twice in each request: when it asks, and when the
 //! store answers. So where such waits have lately been short, the driver polls through them. It never
-//! polls for a distant server, through pauses between calls, or for several callers.
+//! polls for a distant server's answer, through pauses between calls, or for several callers.
 
 use std::future::pending;
 

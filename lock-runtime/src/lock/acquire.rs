@@ -55,9 +55,8 @@ impl Plan {
     pub fn enter(&self, keys: &[CompactString], now: Moment) -> Hold {
         let mut hold = Hold::new(Arc::clone(&self.backend));
         if let [key] = keys {
-            let claims = [Claim::new(self.backend.namespace(), key, self.intent)];
-            self.backend.enter(&claims, now);
-            hold.lease.claims = claims.into();
+            hold.lease.claims = [Claim::new(self.backend.namespace(), key, self.intent)].into();
+            self.backend.enter(&hold.lease.claims, now);
         }
         hold
     }

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use futures_util::future::select_all;
 
 use super::hold::Hold;
 use super::reentry::Passage;
 use super::{Lease, OnLost, frame};
 use crate::locks::TURNS;
+use crate::reactor;
 
 /// Keeps the enclosing holds from being released, and sibling calls out, even if their callers are
 /// cancelled. Unless the commit is [settled](Self::settle), their leases are then left to run out.
@@ -15,14 +17,6 @@ pub(crate) struct KeptHolds {
     holds: Vec<(Hold, Option<Arc<[Passage]>>)>,
     /// The leases whose end would have cancelled the body, and now must end the wait instead.
     decisive: Vec<Lease>,
-}
-
-/// Whether an enclosing call has lost a lease that its body must not outlast.
-pub(crate) fn is_any_lost() -> bool {
-    frame::enclosing(|frames| {
-        let mut cancellable = frames.iter().filter(|frame| frame.is_cancellable());
-        cancellable.any(|frame| !frame.hold.lease.is_held())
-    })
 }
 
 /// Called just before a `COMMIT` is sent. The innermost `stacked` calls wrap the transaction and
@@ -53,15 +47,19 @@ pub(crate) async fn commit_refused(stacked: usize) {
     tokio::task::yield_now().await;
 }
 
+/// Whatever drops them unsettled, a panic too, the commit may still land.
 impl Drop for KeptHolds {
     fn drop(&mut self) {
-        // An update's turn only saves collisions, so nobody need wait for it to run out.
-        for (hold, _) in self
-            .holds
-            .iter()
-            .filter(|(hold, _)| *hold.backend.name != *TURNS)
-        {
+        for (hold, passages) in self.holds.drain(..) {
+            // An update's turn only saves collisions, so nobody need wait for it to run out.
+            if *hold.backend.name == *TURNS {
+                continue;
+            }
             hold.lease.claims.iter().for_each(|claim| claim.unsettle());
+            if let Some(passages) = passages {
+                let lease_ends = reactor::sleep(hold.lease.remaining());
+                reactor::handle().spawn(lease_ends.map(|()| drop(passages)));
+            }
         }
     }
 }

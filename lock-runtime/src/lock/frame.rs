@@ -109,3 +109,11 @@ pub(super) fn enclosing<T>(look: impl FnOnce(&mut [Box<Frame>]) -> T) -> T {
         look(&mut stack[foreign.map_or(0, |place| place + 1)..])
     })
 }
+
+/// Whether an enclosing call has lost a lease that its body must not outlast.
+pub(crate) fn is_any_lost() -> bool {
+    enclosing(|frames| {
+        let mut cancellable = frames.iter().filter(|frame| frame.is_cancellable());
+        cancellable.any(|frame| !frame.hold.lease.is_held())
+    })
+}

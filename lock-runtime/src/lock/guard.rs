@@ -75,6 +75,8 @@ impl Guard {
                 .watch_wait()
                 .end(plan.acquire(&plan.keys, plan.started).await)?;
             let mut call = Call::new(plan, hold);
+            // A condition is no body, so being cancelled in it leaves no minimum hold.
+            call.frame().hold.ending = Ending::Unused;
             let met = call.run(pin!(async { condition().await })).await;
             let (mut hold, mut watch) = call.into_hold();
             if matches!(met, Ok(true)) && hold.lease.is_held() {

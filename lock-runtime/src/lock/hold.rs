@@ -47,6 +47,7 @@ impl Hold {
     /// Returns those of the claims that had no other keeper.
     #[inline]
     fn end(&self, mut ended: Claims, now: Moment) -> Claims {
+        // Only a keeper can add one, so a sole keeper need not count itself out.
         if !ended.iter().all(|claim| claim.has_one_keeper()) {
             ended.retain(|claim| claim.remove_keeper());
         }

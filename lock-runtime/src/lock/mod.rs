@@ -14,7 +14,8 @@ mod request;
 mod start;
 
 #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
-pub(crate) use self::commit::{KeptHolds, commit_refused, is_any_lost, keep_holds};
+pub(crate) use self::commit::{KeptHolds, commit_refused, keep_holds};
+pub(crate) use self::frame::is_any_lost;
 pub use self::guard::Guard;
 pub use self::lease::Lease;
 pub use self::options::OnLost;

@@ -162,7 +162,9 @@ impl LockRequest {
     pub fn run<F: Future>(self, body: F) -> impl Future<Output = Result<F::Output, LockError>> {
         // Each layer that passes the body on has room for a copy of it.
         let body = Box::pin(body);
-        self.guard(|_| body)
+        // In a block, so that it is dropped within its last step, where it may still re-enter.
+        #[expect(clippy::redundant_async_block)]
+        self.run_made(|_| async move { body.await })
     }
 
     /// [`run`](Self::run), for a body that wants its [`Lease`].
@@ -170,7 +172,7 @@ impl LockRequest {
         self,
         body: impl FnOnce(Lease) -> F,
     ) -> impl Future<Output = Result<F::Output, LockError>> {
-        self.guard(|lease| {
+        self.run_made(|lease| {
             let lease = lease.clone();
             async move { body(lease).await }
         })
@@ -178,7 +180,7 @@ impl LockRequest {
 
     /// What the attribute calls. `make` only makes the body's future, and runs none of it.
     #[doc(hidden)]
-    pub fn guard<F: Future>(
+    pub fn run_made<F: Future>(
         self,
         make: impl FnOnce(&Lease) -> F,
     ) -> impl Future<Output = Result<F::Output, LockError>> {
@@ -206,8 +208,8 @@ impl LockRequest {
         outcome
     }
 
-    pub(super) fn on_loss(&self) -> OnLost {
-        self.options.on_lost
+    pub(super) fn cancels_on_loss(&self) -> bool {
+        self.options.on_lost == OnLost::Cancel
     }
 
     /// Checks the request, and takes its keys.

@@ -36,7 +36,7 @@ impl Start {
                 // A loop of calls that never have to wait would otherwise starve its runtime.
                 ready!(coop::poll_proceed(cx)).made_progress();
             }
-            let stoppable = caller == Caller::Async && request.on_loss() == OnLost::Cancel;
+            let stoppable = caller == Caller::Async && request.cancels_on_loss();
             let plan = request.plan(stoppable)?;
             self.begin(plan, caller)?;
         }
@@ -72,7 +72,10 @@ impl Start {
             return Ok(());
         }
         let hold = plan.enter(&plan.keys, plan.started);
-        if matches!(&hold.lease.claims[..], [claim] if claim.token().is_some()) {
+        // A body that may be cancelled has its lease checked before its first step anyway.
+        if plan.on_lost == OnLost::Cancel
+            && matches!(&hold.lease.claims[..], [claim] if claim.token().is_some() && !claim.is_stopped())
+        {
             wait.conclude(None);
             drop(wait);
             *self = Self::Holding(Call::new(&plan, hold));

@@ -107,6 +107,7 @@ impl<L> Queue<L> {
             (Operation::Renew { .. }, None) => Reply::Gone,
             (Operation::Release, Some(place)) if self.entries[place].linger(now) => Reply::Released,
             (Operation::Release | Operation::Withdraw, Some(place)) => {
+                // The usual case, without the copies that removing takes.
                 match self.entries.len() {
                     1 => self.entries.clear(),
                     _ => drop(self.entries.remove(place)),

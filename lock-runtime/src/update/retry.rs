@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::attempt::{Attempt, Failure, Session, Target};
 use super::{UpdateError, observe};
+use crate::lock::is_any_lost;
 use crate::observe::Site;
 use crate::reactor;
 
@@ -97,7 +98,9 @@ impl<DB: Target> Attempts<DB> {
             Failure::Final(error) => return Err(error),
         };
         observe::conflict(self.site, attempts, &reason);
-        let Some(longest) = self.limits.pause_after(attempts, self.started.elapsed()) else {
+        let longest = self.limits.pause_after(attempts, self.started.elapsed());
+        // A plain function around this cannot be cancelled, but need not go on without its lock.
+        let Some(longest) = longest.filter(|_| !is_any_lost()) else {
             observe::gave_up(self.site, attempts, &reason);
             return Err(UpdateError::Conflict { attempts, reason });
         };

@@ -154,13 +154,13 @@ async fn a_single_try_is_not_refused_by_its_own_process_without_cause() {
 }
 
 #[tokio::test]
-async fn many_free_keys_go_in_one_batch() {
+async fn many_free_keys_go_in_two_halves_each_way() {
     let store = Remote::default();
     let locks = client(&store).await;
     locks.lock_all(0..400).run(async {}).await.unwrap();
     assert_eq!(
         store.batches().iter().map(Vec::len).collect::<Vec<_>>(),
-        [400, 400]
+        [200; 4]
     );
 }
 

@@ -2,7 +2,7 @@ use std::future::pending;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Instant;
 
-use lock_runtime::{LockError, MemoryStore, OnLost};
+use lock_runtime::{Lease, LockError, MemoryStore, OnLost};
 use lock_tests::soon;
 use tokio::time::sleep;
 
@@ -134,4 +134,27 @@ async fn a_condition_that_is_false_leaves_no_minimum_hold() {
     let refused = request.acquire_when(|| async { false }).await;
     assert!(matches!(refused, Err(LockError::Busy { .. })));
     assert!(is_free(&other, "k").await);
+}
+
+#[tokio::test]
+async fn a_condition_that_is_cancelled_leaves_no_minimum_hold() {
+    let (locks, other) = two_clients().await;
+    let request = locks.lock("k").hold_at_least(LONG);
+    let checking = tokio::sync::Notify::new();
+    let condition = || {
+        checking.notify_one();
+        pending()
+    };
+    tokio::select! {
+        outcome = request.acquire_when(condition) => panic!("{outcome:?}"),
+        () = checking.notified() => {}
+    }
+    assert!(is_free(&other, "k").await);
+}
+
+#[tokio::test]
+async fn a_body_may_catch_a_panic_around_its_lease() {
+    let (locks, _) = two_clients().await;
+    let catching = |lease: &Lease| std::panic::catch_unwind(|| lease.is_held()).unwrap();
+    assert!(locks.lock("k").run_blocking(catching).unwrap());
 }

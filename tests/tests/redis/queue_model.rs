@@ -12,7 +12,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use redis::{Commands, Connection, Script};
+use redis::{Commands, Connection, Script, Value};
 
 /// The real script, with the test's clock in place of the server's, and its wake-ups in a list.
 const SCRIPT: &str = concat!(
@@ -88,7 +88,11 @@ fn batch() -> impl Strategy<Value = Batch> {
         let requests = owners.into_iter().zip(work);
         let requests = requests.map(|(owner, (key, action))| (owner, key, action));
         let mut requests: Vec<_> = requests.collect();
-        requests.sort_by_key(|(.., action)| !matches!(action, Action::Release | Action::Withdraw));
+        requests.sort_by_key(|(.., action)| match action {
+            Action::Release | Action::Withdraw => 0,
+            Action::Acquire { .. } | Action::Renew => 1,
+            Action::Revoke => 2,
+        });
         Batch {
             pause,
             lease,
@@ -212,7 +216,10 @@ impl Model<'_> {
             call.arg(&terms[0]).arg(run.len()).arg(&terms[1..]);
             call.arg(Vec::from_iter(run.iter().map(|(_, owner)| owner)));
         }
-        let reply: Vec<String> = call.key("counter").invoke(self.server).unwrap();
+        let reply: Vec<String> = match call.key("counter").invoke(self.server).unwrap() {
+            Value::Int(token) => vec![token.to_string()],
+            list => redis::from_redis_value(list).unwrap(),
+        };
         assert_eq!(reply[1..], expected);
         if tasks.iter().any(|(terms, _)| terms[0] == "acquire") {
             self.token = token.get();

@@ -119,14 +119,25 @@ async fn a_commit_without_an_answer_leaves_its_lease_to_run_out_but_not_its_turn
 
     #[optimistic_update(db = pool, key = "unanswered")]
     async fn next_in_turn(pool: &Pool) -> AppResult<()> {
-        Ok(order(&mut *tx, 1).await?)
+        Ok(order(&mut *tx, 2).await?)
     }
 
     let wire = Wire::open().await;
+    let rival = || wire.locks.lock("orders").wait(Duration::from_millis(200));
     assert_unknown(unanswered(&wire).await);
-    let rival = wire.locks.lock("orders").wait(Duration::from_millis(200));
-    assert!(matches!(rival.acquire().await, Err(LockError::Busy { .. })));
+    assert!(matches!(
+        rival().acquire().await,
+        Err(LockError::Busy { .. })
+    ));
     next_in_turn(&wire.shop.pool).await.unwrap();
+
+    wire.store.expire("orders");
+    let outer = wire.locks.lock("orders").ttl(Duration::from_secs(3600));
+    let sibling = outer.run(async {
+        assert_unknown(unanswered(&wire).await);
+        rival().run(async {}).await
+    });
+    assert!(matches!(sibling.await, Ok(Err(LockError::Busy { .. }))));
 }
 
 #[tokio::test]

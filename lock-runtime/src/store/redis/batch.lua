@@ -4,7 +4,8 @@
 --
 -- KEYS   a key for each request, and then the token counter if any request acquires
 -- ARGV   for each run of like requests: its action, its length, the action's terms (six for an
---        acquire, otherwise one), and an owner for each request. Releases and withdrawals come first
+--        acquire, otherwise one), and an owner for each request. The runs are in the order of
+--        `Task::rank`, so that leaving a request for later changes no outcome
 -- Reply  the token of the batch's grants or, if any request did not simply succeed, a list of the
 --        token and (request, outcome, number, text) for each of those
 --
@@ -58,12 +59,14 @@ while ARGV[run] do
   elseif (action == 'release' or action == 'withdraw') and ARGV[run + 2] == 'first' then
     owners = owners + 1
     -- The only entry of a key, if it has no minimum hold, leaves nobody to wake and nothing to keep.
+    -- The term is `again` for keys that the batch has named already, whose values may be long.
     local values, freed, free = call('MGET', unpack(KEYS, first, last)), {}, 0
-    local find, byte, owner_at = string.find, string.byte, #FORMAT + 1
+    local find, byte, ZERO = string.find, string.byte, 48
+    local owner_at, at_least_at = #FORMAT + 1, #FORMAT + 34
     for request = first, last do
       local value = values[request - first + 1]
       if value and find(value, ARGV[owners + request], 1, true) == owner_at
-        and byte(value, owner_at + 33) == 48 and not find(value, '\n', owner_at, true) then
+        and byte(value, at_least_at) == ZERO and not find(value, '\n', owner_at, true) then
         free = free + 1
         freed[free] = KEYS[request]
       elseif value then

@@ -1,6 +1,6 @@
 -- One key's queue: the copy of `store::Queue` that runs on the server. It makes no Redis call.
 
-local WAITER_TTL = 1000000
+local WAITER_TTL, OWNER_DIGITS = 1000000, 32
 
 local function digits(number)
   return string.format('%.0f', number)
@@ -12,18 +12,20 @@ local function decode(value, now)
   if string.sub(value, 1, #FORMAT) ~= FORMAT then
     return nil
   end
-  local queue, at, find = {}, #FORMAT + 1, string.find
+  local queue, at, search = {}, #FORMAT + 1, string.find
   while at <= #value do
-    local _, _, mode, state, expires = find(value, '^ %d+ (%w+) (%a+) %d+ %d+ (%d+) ', at + 32)
+    local _, _, mode, state, expires =
+      search(value, '^ %d+ (%w+) (%a+) %d+ %d+ (%d+) ', at + OWNER_DIGITS)
     if not expires then
       return nil
     end
-    local after = find(value, '\n', at, true) or #value + 1
+    local after = search(value, '\n', at, true) or #value + 1
     expires = tonumber(expires)
     if expires > now then
       local line = string.sub(value, at, after - 1)
       queue[#queue + 1] = {
-        line = line, owner = string.sub(line, 1, 32), mode = mode, state = state, expires = expires,
+        line = line, owner = string.sub(line, 1, OWNER_DIGITS),
+        mode = mode, state = state, expires = expires,
       }
     end
     at = after + 1
@@ -36,7 +38,7 @@ local function unfold(entry)
   if entry.line then
     local _, last
     _, last, entry.at_least, entry.token, entry.since =
-      string.find(entry.line, '^ (%d+) %w+ %a+ (%d+) (%d+) %d+ ', 33)
+      string.find(entry.line, '^ (%d+) %w+ %a+ (%d+) (%d+) %d+ ', OWNER_DIGITS + 1)
     entry.label, entry.line = string.sub(entry.line, last + 1), nil
   end
   return entry

@@ -1,8 +1,8 @@
 //! From a batch of requests to its answers, in as few rounds as the rows allow.
 //!
-//! The first round answers nearly everything. Another follows for a delete that missed, for a
+//! The first round answers nearly everything. Another follows for a delete that missed, or for a
 //! grant that cannot be trusted yet. Tidying rows, and waking waiters that nobody foresaw, are
-//! [chores](super::chores) that no grant waits for.
+//! [chores](super::chores) which get no round of their own before a grant.
 
 use std::sync::Arc;
 
@@ -35,11 +35,14 @@ pub(super) async fn execute<D: Database>(store: &SqlStore<D>, requests: &[Reques
         wakeup: store.pool.database.wakeup(),
         jobs: by_key.map(Job::new).collect(),
         answers: vec![Ok(Reply::Gone); requests.len()],
-        chores: store.chores.take(),
+        chores: match D::TIDIES_WITHOUT_WAITING {
+            true => store.chores.take(),
+            false => Round::default(),
+        },
     };
-    let may_grant = !requests.iter().all(ends_entry);
+    let only_leaves = requests.iter().all(ends_entry);
     // Answers stand when a later round fails: the sweep and the slow poll make up for it.
-    if let Err(error) = batch.run(may_grant).await {
+    if let Err(error) = batch.run(only_leaves).await {
         for job in std::mem::take(&mut batch.jobs) {
             batch.fail(&job, &error);
         }
@@ -49,7 +52,7 @@ pub(super) async fn execute<D: Database>(store: &SqlStore<D>, requests: &[Reques
 }
 
 impl<'a, D: Database> Batch<'a, D> {
-    async fn run(&mut self, may_grant: bool) -> Result<(), StoreError> {
+    async fn run(&mut self, only_leaves: bool) -> Result<(), StoreError> {
         let suspects = {
             let locked = self.store.locked.lock();
             self.keys(|job| locked.contains_key(job.key))
@@ -59,7 +62,7 @@ impl<'a, D: Database> Batch<'a, D> {
         let mut blocked = 0;
         loop {
             // A process may exit after its last release, so that one finishes its chores.
-            if self.jobs.is_empty() && may_grant {
+            if self.jobs.is_empty() && !only_leaves {
                 return Ok(());
             }
             let round = self.plan();

@@ -1,6 +1,7 @@
 //! Writes that no answer depends on: folds, deletes of empty queues, and wake-ups.
 //!
-//! On a busy client they ride in the next batch's round. Otherwise a task writes them at once.
+//! On a busy client they ride in the next batch's round, unless they could hold it up. Otherwise a
+//! task writes them at once.
 //! One that is lost costs a waiter its slow poll, or leaves a row to the sweep.
 
 use hashbrown::HashSet;
@@ -25,20 +26,13 @@ impl Chores {
             return;
         }
         let mut left = self.left.lock();
-        // A round writes no key twice, and either batch's write is good enough.
-        let taken: HashSet<_> = left.tidied().cloned().collect();
-        left.deletes.extend(
-            chores
-                .deletes
-                .into_iter()
-                .filter(|row| !taken.contains(&row.key)),
-        );
-        left.folds.extend(
-            chores
-                .folds
-                .into_iter()
-                .filter(|row| !taken.contains(&row.key)),
-        );
+        // A round writes no key twice, and the later chore knows more.
+        let outdated: HashSet<_> = chores.tidied().collect();
+        left.deletes.retain(|row| !outdated.contains(&row.key));
+        left.folds.retain(|row| !outdated.contains(&row.key));
+        drop(outdated);
+        left.deletes.extend(chores.deletes);
+        left.folds.extend(chores.folds);
         left.wakes.extend(chores.wakes);
         self.added.notify_one();
     }

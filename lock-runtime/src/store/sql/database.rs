@@ -19,6 +19,9 @@ pub(super) trait Database: Send + Sync + 'static {
     /// Whether it delivers [`Round::wakes`].
     const WAKES: bool = false;
 
+    /// Whether a delete or a fold never waits for a row that another transaction has locked.
+    const TIDIES_WITHOUT_WAITING: bool = true;
+
     /// An expression for the database's time, in microseconds since 1970.
     const NOW: &str;
 

@@ -64,8 +64,7 @@ pub(super) async fn start<D: Database>(
     tokio::spawn(async move {
         tokio::select! {
             () = sweeper.sweep_for_ever() => {}
-            () = sweeper.do_chores_for_ever() => {}
-            () = sweeper.client.closed() => {}
+            () = sweeper.do_chores_until_closed() => {}
         }
         let _ = timeout(STORE_TIMEOUT, sweeper.pool.close_idle(Duration::ZERO)).await;
     });
@@ -172,9 +171,13 @@ impl<D: Database> SqlStore<D> {
         Ok(replay.revoked)
     }
 
-    async fn do_chores_for_ever(&self) {
+    async fn do_chores_until_closed(&self) {
         loop {
-            let chores = self.chores.next().await;
+            let chores = tokio::select! {
+                biased;
+                chores = self.chores.next() => chores,
+                () = self.client.closed() => return,
+            };
             if let Err(error) = in_time(self.pool.write(&chores)).await {
                 tracing::debug!(%error, "could not tidy the lease table");
             }

@@ -36,8 +36,9 @@ enum Answer {
 
 impl Answer {
     fn let_go(&self, holds: KeptHolds) {
-        if !matches!(self, Self::Missing(_)) {
-            holds.settle();
+        match self {
+            Self::Committed | Self::Refused(_) => holds.settle(),
+            Self::Missing(_) => drop(holds),
         }
     }
 }

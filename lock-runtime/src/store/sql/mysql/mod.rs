@@ -109,6 +109,7 @@ impl Database for MySql {
     type Link = MySqlConnection;
 
     const CONNECTIONS: usize = CONNECTIONS;
+    const TIDIES_WITHOUT_WAITING: bool = false;
     const NOW: &str = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))";
 
     fn tables(&self) -> &Tables {
