@@ -4,6 +4,7 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use tracing::Span;
+use tracing::level_filters::LevelFilter;
 use tracing::span::EnteredSpan;
 
 use crate::LockError;
@@ -45,7 +46,7 @@ enum Phase {
 
 /// Watches one phase of one call, until it is dropped.
 pub(crate) struct Watch {
-    span: Span,
+    span: Option<Span>,
     #[cfg(feature = "metrics")]
     timer: timer::Timer,
 }
@@ -53,26 +54,30 @@ pub(crate) struct Watch {
 impl Watch {
     #[inline]
     pub fn wait(site: Site, backend: &Arc<str>, key: &str) -> Self {
-        let span = tracing::debug_span!("lock.wait", site.function, backend = &**backend, key);
+        let span = || tracing::debug_span!("lock.wait", site.function, backend = &**backend, key);
         Self::new(Phase::Wait, span, site, backend)
     }
 
     #[inline]
     pub fn hold<'a>(site: Site, backend: &Arc<str>, lease: impl Fn() -> (&'a str, i64)) -> Self {
-        let span = tracing::debug_span!(
-            "lock.hold",
-            site.function,
-            backend = &**backend,
-            key = lease().0,
-            token = lease().1
-        );
+        let span = || {
+            tracing::debug_span!(
+                "lock.hold",
+                site.function,
+                backend = &**backend,
+                key = lease().0,
+                token = lease().1
+            )
+        };
         Self::new(Phase::Hold, span, site, backend)
     }
 
     #[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
-    fn new(phase: Phase, span: Span, site: Site, backend: &Arc<str>) -> Self {
+    #[inline]
+    fn new(phase: Phase, span: impl FnOnce() -> Span, site: Site, backend: &Arc<str>) -> Self {
         Self {
-            span,
+            // With tracing's `log` feature, which sqlx turns on, even a disabled span costs.
+            span: (LevelFilter::current() >= LevelFilter::DEBUG).then(span),
             #[cfg(feature = "metrics")]
             timer: timer::Timer::start(phase, site, backend),
         }
@@ -80,7 +85,7 @@ impl Watch {
 
     #[inline]
     pub fn enter(&self) -> Option<EnteredSpan> {
-        (!self.span.is_none()).then(|| self.span.clone().entered())
+        self.span.clone().map(Span::entered)
     }
 
     /// Ends the phase with this outcome, and passes it on.
@@ -98,7 +103,9 @@ impl Watch {
             Some(LockError::Lost { .. }) => "lost",
             Some(_) => "error",
         };
-        tracing::debug!(parent: &self.span, outcome, "ended");
+        if let Some(span) = &self.span {
+            tracing::debug!(parent: span, outcome, "ended");
+        }
         #[cfg(feature = "metrics")]
         self.timer.conclude(outcome);
     }

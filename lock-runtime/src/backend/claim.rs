@@ -70,7 +70,7 @@ impl UnwindSafe for Claim {}
 impl RefUnwindSafe for Claim {}
 
 impl Claim {
-    #[inline]
+    #[inline(always)]
     pub fn new(namespace: &str, key: &str, intent: Intent) -> Arc<Self> {
         Arc::new(Self {
             key: join(namespace, key),

@@ -43,7 +43,7 @@ impl Shared {
     }
 
     /// A caller's step. `now` may be stale, which only shortens a lease.
-    #[inline]
+    #[inline(always)]
     pub fn update(&self, now: Moment, step: impl FnOnce(&mut Table)) {
         let mut state = self.step(now, step);
         let due = match state.outbox.is_empty() {

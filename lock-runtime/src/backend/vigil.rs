@@ -11,8 +11,10 @@ use crate::clock::{Moment, Nanos};
 
 /// The longest that the driver polls for one event.
 const SHORT: Nanos = Nanos(100_000);
-/// This many short waits in a row predict another.
+/// Each short wait adds one to a streak, and this much of it predicts another.
 const STREAK: u8 = 8;
+/// What a long wait takes off, so that one hiccup changes nothing and a few end the polling.
+const SETBACK: u8 = 4;
 
 /// What the driver waits for.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -36,12 +38,9 @@ impl Vigil {
     pub fn turn_to(&mut self, awaited: Awaited, now: Moment) -> Moment {
         if awaited != self.awaited {
             let was_short = now < self.since + SHORT;
-            let extend = |streak: u8| {
-                if was_short {
-                    streak.saturating_add(1)
-                } else {
-                    0
-                }
+            let extend = |streak: u8| match was_short {
+                true => (streak + 1).min(2 * STREAK),
+                false => streak.saturating_sub(SETBACK),
             };
             match self.awaited {
                 Awaited::Request => self.short_requests = extend(self.short_requests),

@@ -34,7 +34,7 @@ impl Plan {
         failure.at(&self.keys[0], &self.backend.name)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn watch_wait(&self) -> Watch {
         Watch::wait(self.intent.origin.site(), &self.backend.name, &self.keys[0])
     }
@@ -51,7 +51,7 @@ impl Plan {
     }
 
     /// Puts a lone key in line, which may grant it at once. Several are left to `complete`.
-    #[inline]
+    #[inline(always)]
     pub fn enter(&self, keys: &[CompactString], now: Moment) -> Hold {
         let mut hold = Hold::new(Arc::clone(&self.backend));
         if let [key] = keys {

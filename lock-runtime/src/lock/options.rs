@@ -55,7 +55,7 @@ impl Options {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn terms(&self, keys: usize) -> Result<Terms, Failure> {
         let mode = match (self.shared, self.permits) {
             (false, None) => Mode::Exclusive,
@@ -123,7 +123,7 @@ pub(crate) fn excerpt(key: &str) -> &str {
 
 /// Puts keys in the one order in which all callers take them, so that no two can deadlock.
 /// A failure comes with the key at fault.
-#[inline]
+#[inline(always)]
 pub(super) fn canonical(keys: &mut Keys) -> Result<(), (Failure, &str)> {
     let count = |reason: &str| Err((Failure::InvalidKey(reason.to_owned()), ""));
     match keys.len() {

@@ -55,7 +55,7 @@ impl Locks {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn backend(&self, name: Option<&str>) -> Result<Arc<Backend>, Failure> {
         let Backends { all, default } = &*self.inner;
         let found = match name {

@@ -22,7 +22,7 @@ pub(super) struct Queues {
 
 impl Queues {
     /// The key's queue, which is empty if nobody holds or awaits it.
-    #[inline]
+    #[inline(always)]
     pub fn open(&mut self, key: &Arc<str>) -> &mut Queue {
         if !self
             .last_key

@@ -167,6 +167,10 @@ impl Sqlite {
     /// The statements that the round needs. Their first parameter is the time.
     fn script(&self, round: &Round) -> String {
         let Tables { leases, tokens, .. } = &self.tables;
+        let shape = Shape::of(round);
+        if let Shape::OneDelete(_) = shape {
+            return format!("DELETE FROM {leases} WHERE lock_key = ?2 AND version = ?3");
+        }
         let mut statements = Vec::new();
         if round.stakes >= Stakes::Grant {
             statements.push(format!(
@@ -186,16 +190,13 @@ impl Sqlite {
                      journal = journal || excluded.journal"
             )
         };
-        match Shape::of(round) {
+        match shape {
             Shape::OneAppend(_) => statements.extend([
                 append("SELECT ?2 name, ?3 version, ?4 span, ?5 records"),
                 format!("; SELECT journal FROM {leases} WHERE lock_key = ?2;"),
             ]),
-            Shape::OneDelete(_) => {
-                return format!("DELETE FROM {leases} WHERE lock_key = ?2 AND version = ?3");
-            }
-            Shape::Lists if round.appends.is_empty() => {}
-            Shape::Lists => statements.push(
+            _ if round.appends.is_empty() => {}
+            _ => statements.push(
                 append(
                     "SELECT unhex(value ->> 0) name, value ->> 1 version, value ->> 2 span,
                          unhex(value ->> 3) records
