@@ -1,8 +1,8 @@
 //! Writes that no answer depends on: folds, deletes of empty queues, and wake-ups.
 //!
 //! On a busy client they ride in the next batch's round, unless they could hold it up. Otherwise a
-//! task writes them at once.
-//! One that is lost costs a waiter its slow poll, or leaves a row to the sweep.
+//! task writes them at once. One that is lost costs a waiter its slow poll, or leaves a row to the
+//! sweep.
 
 use hashbrown::HashSet;
 use parking_lot::Mutex;
