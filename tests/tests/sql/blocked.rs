@@ -140,8 +140,19 @@ async fn a_client_frozen_under_a_large_answer_keeps_no_row_locked() {
         .map(|(key, serial)| frozen.request(key, serial, RENEW))
         .collect();
     let mut unread = frozen.store.execute(&batch);
-    assert!(poll!(&mut unread).is_pending());
-    eventually("the renewals are committed", async || versions() != before).await;
+    // The sweep may have opened a second connection, which has yet to prepare the statement. So the
+    // client freezes only once the server is running it.
+    let running = "SELECT count(*) FROM pg_stat_activity
+                   WHERE state = 'active' AND query LIKE 'WITH appended%'";
+    eventually("the renewals are committed", async || {
+        let is_running = server.sql("postgres", running).trim() != "0";
+        let is_committed = versions() != before;
+        if !is_running && !is_committed {
+            assert!(poll!(&mut unread).is_pending());
+        }
+        is_committed
+    })
+    .await;
     let answers = unread.await.unwrap();
     assert!(
         answers
