@@ -105,6 +105,15 @@ impl Round {
         self.appends.len() + self.deletes.len() + self.folds.len() + self.wakes.len() == 0
     }
 
+    /// The append, if that is all.
+    #[cfg(any(feature = "sqlite", feature = "mysql"))]
+    pub fn lone_append(&self) -> Option<&Append> {
+        match (&self.appends[..], self.tidied().next()) {
+            ([row], None) => Some(row),
+            _ => None,
+        }
+    }
+
     pub fn tidied(&self) -> impl Iterator<Item = &Arc<str>> {
         let deleted = self.deletes.iter().map(|row| &row.key);
         deleted.chain(self.folds.iter().map(|row| &row.key))

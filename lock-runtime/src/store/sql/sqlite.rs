@@ -154,9 +154,8 @@ enum Shape<'a> {
 impl<'a> Shape<'a> {
     fn of(round: &'a Round) -> Self {
         match (&round.appends[..], &round.deletes[..], &round.folds[..]) {
-            ([row], [], []) => Self::OneAppend(row),
             ([], [row], []) => Self::OneDelete(row),
-            _ => Self::Lists,
+            _ => round.lone_append().map_or(Self::Lists, Self::OneAppend),
         }
     }
 }

@@ -1,18 +1,17 @@
 //! MySQL and MariaDB: a round is one [script].
 
 mod script;
+mod send;
 
 use std::sync::Arc;
 
-use futures_util::TryStreamExt;
 use sqlx::error::DatabaseError;
 use sqlx::mysql::{MySqlConnectOptions, MySqlDatabaseError, MySqlSslMode};
-use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Either, MySqlConnection, Row as _};
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection, MySqlConnection, Row as _};
 
-use self::script::bytes;
-use super::database::{Database, Fault, Row, list, table_name};
+use super::database::{Database, Fault, Row, table_name};
 use super::pool::IDLE_LIMIT;
-use super::round::{Appended, Round, Written};
+use super::round::{Round, Written};
 use super::server::{CONNECTIONS, Servers, Tls, TlsMode, read_only};
 use super::store::start;
 use crate::store::schema::Tables;
@@ -24,16 +23,24 @@ const WRITABLE: &str = "CONCAT(@@global.read_only) IN ('0', 'OFF')";
 /// For how many seconds the server keeps a silent connection that has no transaction.
 const REST: u64 = IDLE_LIMIT.as_secs() + 5;
 
+const TOO_MANY_PREPARED: u16 = 1461;
+
 struct MySql {
     servers: Servers<MySqlConnectOptions>,
     tables: Tables,
+}
+
+struct Link {
+    connection: MySqlConnection,
+    /// Whether the server is MariaDB, and has had room for our prepared statements.
+    prepares_blocks: bool,
 }
 
 pub(crate) async fn open(mut url: StoreUrl, client: Client) -> Result<Arc<dyn Store>, StoreError> {
     let tables = Tables::new(Dialect::MySql, &table_name(&mut url))?;
     let tls = Tls::take(&mut url)?;
     let base = secured(MySqlConnectOptions::new(), &tls).disable_statement_logging();
-    // These suit the application's queries. Ours send only bytes and numbers, and prepare nothing.
+    // These suit the application's queries. Ours send only bytes and numbers, and prepare two at most.
     for name in [
         "charset",
         "collation",
@@ -86,27 +93,28 @@ fn secured(mut options: MySqlConnectOptions, tls: &Tls) -> MySqlConnectOptions {
     })
 }
 
-async fn connect(options: &MySqlConnectOptions) -> sqlx::Result<MySqlConnection> {
-    let mut link = options.connect().await?;
+async fn connect(options: &MySqlConnectOptions) -> sqlx::Result<Link> {
+    let mut connection = options.connect().await?;
     // `net_write_timeout` frees the rows of a client that froze with a large answer unread.
     let session = format!(
         "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
          SET SESSION autocommit = 1, completion_type = 0, sql_select_limit = 18446744073709551615,
              sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', innodb_lock_wait_timeout = 1,
              net_write_timeout = 2, wait_timeout = {REST};
-         SELECT 1 FROM DUAL WHERE NOT ({WRITABLE})"
+         SELECT VERSION() FROM DUAL WHERE {WRITABLE}"
     );
     let session = sqlx::raw_sql(AssertSqlSafe(session));
-    if session.fetch_all(&mut link).await?.is_empty() {
-        Ok(link)
-    } else {
-        Err(read_only())
-    }
+    let server = session.fetch_all(&mut connection).await?.pop();
+    let version: String = server.ok_or_else(read_only)?.try_get_unchecked(0)?;
+    Ok(Link {
+        connection,
+        prepares_blocks: version.contains("MariaDB"),
+    })
 }
 
 #[async_trait]
 impl Database for MySql {
-    type Link = MySqlConnection;
+    type Link = Link;
 
     const CONNECTIONS: usize = CONNECTIONS;
     const TIDIES_WITHOUT_WAITING: bool = false;
@@ -131,66 +139,38 @@ impl Database for MySql {
         }
     }
 
-    async fn connect(&self) -> sqlx::Result<MySqlConnection> {
+    async fn connect(&self) -> sqlx::Result<Link> {
         self.servers.connect(connect).await
     }
 
-    async fn close(link: MySqlConnection) -> sqlx::Result<()> {
-        link.close().await
+    async fn close(link: Link) -> sqlx::Result<()> {
+        link.connection.close().await
     }
 
-    async fn query(&self, link: &mut MySqlConnection, sql: &str) -> sqlx::Result<Vec<Row>> {
-        let rows = sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(link).await?;
+    async fn query(&self, link: &mut Link, sql: &str) -> sqlx::Result<Vec<Row>> {
+        let statements = sqlx::raw_sql(AssertSqlSafe(sql));
+        let rows = statements.fetch_all(&mut link.connection).await?;
         rows.iter().map(Row::read).collect()
     }
 
-    async fn write(&self, link: &mut MySqlConnection, round: &Round) -> sqlx::Result<Written> {
-        let script = sqlx::raw_sql(AssertSqlSafe(self.script(round)));
-        let results = script.fetch_many(&mut *link).try_collect::<Vec<_>>().await;
-        let results =
-            results.map_err(|error| match error.as_database_error().and_then(number) {
-                // The null that a script makes of its stamp.
-                Some(1048) => read_only(),
-                _ => error,
-            })?;
-        let (mut written, mut counts) = (Written::default(), Vec::new());
-        for result in results {
-            match result {
-                Either::Left(done) => counts.push(done.rows_affected()),
-                Either::Right(row) if row.len() == 1 => return Err(read_only()),
-                Either::Right(row) => {
-                    let journal = Appended::in_order(row.try_get_unchecked(1)?);
-                    written.note(row.try_get(0)?, Some(journal));
-                }
+    async fn write(&self, link: &mut Link, round: &Round) -> sqlx::Result<Written> {
+        if let Some(row) = round.lone_append().filter(|_| link.prepares_blocks) {
+            match self.send_block(link, row, round.stakes).await {
+                Err(error) if has_number(&error, TOO_MANY_PREPARED) => link.prepares_blocks = false,
+                outcome => return outcome,
             }
         }
-        // The delete stands alone or before the script's last three statements,
-        // and tells only how many rows it hit.
-        let hits = match counts[..] {
-            [hits] | [.., hits, _, _, _] => hits,
-            _ => 0,
-        };
-        let mut kept = Vec::new();
-        if !round.deletes.is_empty() && hits != round.deletes.len() as u64 {
-            let (leases, keys) = (
-                &self.tables.leases,
-                list(&round.deletes, |row| bytes(&row.key)),
-            );
-            let sql = format!("SELECT lock_key, 0, '', 0 FROM {leases} WHERE lock_key IN ({keys})");
-            kept = self.query(link, &sql).await?;
-        }
-        for delete in &round.deletes {
-            if kept.iter().all(|row| row.key != delete.key.as_bytes()) {
-                written.note(delete.version, None);
-            }
-        }
-        Ok(written)
+        self.send_script(link, round).await
     }
 
-    async fn roll_back(&self, link: &mut MySqlConnection) -> sqlx::Result<()> {
+    async fn roll_back(&self, link: &mut Link) -> sqlx::Result<()> {
         let sql = format!("ROLLBACK; SET wait_timeout = {REST}");
         self.query(link, &sql).await.map(drop)
     }
+}
+
+fn has_number(error: &sqlx::Error, wanted: u16) -> bool {
+    error.as_database_error().and_then(number) == Some(wanted)
 }
 
 fn number(error: &dyn DatabaseError) -> Option<u16> {

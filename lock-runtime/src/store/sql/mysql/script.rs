@@ -10,24 +10,37 @@
 //!
 //! `read_only` does not bind a privileged user, so each script checks it: before it writes, and
 //! again after its commit, since a server can be demoted at any moment.
+//!
+//! Parsing and answering each statement costs more than writing one row. So on MariaDB a lone append
+//! is a prepared block of the same statements, which rolls back by itself.
 
 use std::collections::BTreeSet;
 
 use super::super::database::{Database, list};
 use super::super::round::{Round, Stakes};
 use super::{MySql, REST, WRITABLE};
-use crate::store::schema::Tables;
 
 impl MySql {
+    /// Its parameters are the key's slot if it may grant, and the key, version, span and records.
+    pub(super) fn block(&self, stakes: Stakes) -> String {
+        let raise = (stakes >= Stakes::Grant).then(|| self.raise("(?,1)") + ";");
+        let (raise, stamp) = (raise.unwrap_or_default(), self.stamp());
+        let append = self.append("(?,?,@now+?,CONCAT(@stamp,?))");
+        format!(
+            "BEGIN NOT ATOMIC
+                 DECLARE EXIT HANDLER FOR SQLEXCEPTION BEGIN ROLLBACK; RESIGNAL; END;
+                 START TRANSACTION; {raise} {stamp}; {append} RETURNING version, journal; COMMIT;
+                 IF NOT ({WRITABLE}) THEN SELECT 1; END IF;
+             END"
+        )
+    }
+
     pub(super) fn script(&self, round: &Round) -> String {
-        let (Tables { leases, tokens, .. }, now) = (&self.tables, Self::NOW);
+        let leases = &self.tables.leases;
         let mut statements = Vec::new();
         if round.stakes >= Stakes::Grant {
             let slots: BTreeSet<_> = round.appends.iter().map(|row| slot(&row.key)).collect();
-            let slots = list(slots, |slot| format!("({slot},1)"));
-            statements.push(format!(
-                "INSERT INTO {tokens} VALUES {slots} ON DUPLICATE KEY UPDATE counter = counter + 1"
-            ));
+            statements.push(self.raise(&list(slots, |slot| format!("({slot},1)"))));
         }
         if !round.appends.is_empty() {
             let keys = list(&round.appends, |row| bytes(&row.key));
@@ -38,16 +51,11 @@ impl MySql {
                     row.version, row.span
                 )
             });
-            statements.push(format!(
-                "SELECT {now}, CAST(CONCAT(IF({WRITABLE}, '@', NULL),
-                     COALESCE(SUM(counter), 1), ' ', {now}, x'0a') AS BINARY)
-                 INTO @now, @stamp FROM {tokens};
-                 INSERT INTO {leases} (lock_key, version, expires_at, journal) VALUES {rows}
-                 ON DUPLICATE KEY UPDATE version = VALUES(version),
-                     expires_at = GREATEST(expires_at, VALUES(expires_at)),
-                     journal = CONCAT(journal, VALUES(journal));
-                 SELECT version, journal FROM {leases} WHERE lock_key IN ({keys})"
-            ));
+            statements.extend([
+                self.stamp(),
+                self.append(&rows),
+                format!("SELECT version, journal FROM {leases} WHERE lock_key IN ({keys})"),
+            ]);
         }
         for fold in &round.folds {
             let (key, seen, entries) = (bytes(&fold.key), bytes(&fold.seen), bytes(&fold.entries));
@@ -80,10 +88,35 @@ impl MySql {
             ),
         }
     }
+
+    fn raise(&self, slots: &str) -> String {
+        let tokens = &self.tables.tokens;
+        format!("INSERT INTO {tokens} VALUES {slots} ON DUPLICATE KEY UPDATE counter = counter + 1")
+    }
+
+    /// Sets `@now` and `@stamp`.
+    fn stamp(&self) -> String {
+        let (tokens, now) = (&self.tables.tokens, Self::NOW);
+        format!(
+            "SELECT {now}, CAST(CONCAT(IF({WRITABLE}, '@', NULL),
+                 COALESCE(SUM(counter), 1), ' ', {now}, x'0a') AS BINARY)
+             INTO @now, @stamp FROM {tokens}"
+        )
+    }
+
+    fn append(&self, rows: &str) -> String {
+        let leases = &self.tables.leases;
+        format!(
+            "INSERT INTO {leases} (lock_key, version, expires_at, journal) VALUES {rows}
+             ON DUPLICATE KEY UPDATE version = VALUES(version),
+                 expires_at = GREATEST(expires_at, VALUES(expires_at)),
+                 journal = CONCAT(journal, VALUES(journal))"
+        )
+    }
 }
 
 /// The counter of a key. Every release must pick the same one.
-fn slot(key: &str) -> u32 {
+pub(super) fn slot(key: &str) -> u32 {
     let hash = |hash: u32, byte| hash.wrapping_mul(33).wrapping_add(u32::from(byte));
     key.bytes().fold(0, hash) % 17
 }
