@@ -35,6 +35,7 @@ const SCRIPT: &str = concat!(
     end
     redis.pcall = redis.call\n",
     include_str!("../../../lock-runtime/src/store/redis/batch.lua"),
+    include_str!("../../../lock-runtime/src/store/redis/relay.lua"),
     include_str!("../../../lock-runtime/src/store/redis/queue.lua"),
     include_str!("../../../lock-runtime/src/store/redis/contended.lua"),
 );
@@ -268,6 +269,16 @@ impl Model<'_> {
 
 #[test]
 fn the_script_follows_the_queue_rule() {
+    check(mode());
+}
+
+/// The script has a short way for these.
+#[test]
+fn an_exclusive_key_is_passed_on_by_the_queue_rule() {
+    check(prop_oneof![6 => Just(Mode::Exclusive), 1 => mode()]);
+}
+
+fn check(mode: impl Strategy<Value = Mode>) {
     let (redis, script) = (Redis::start(), Script::new(SCRIPT));
     let server = std::cell::RefCell::new(redis.connection());
     let mut runner = TestRunner::new(Config {
@@ -277,7 +288,7 @@ fn the_script_follows_the_queue_rule() {
         ..Config::default()
     });
     let outcome = runner.run(
-        &(vec(mode(), OWNERS), vec(batch(), 1..30)),
+        &(vec(mode, OWNERS), vec(batch(), 1..30)),
         |(modes, batches)| {
             let server = &mut *server.borrow_mut();
             redis::cmd("FLUSHALL").exec(server).unwrap();

@@ -1,6 +1,6 @@
 -- Carries out a batch. Taking a free key and giving up an unshared one is done here, and the rest
--- is left to `queue.lua` and `contended.lua`, which follow. Lua builds their functions anew in each
--- call that reaches them, and that costs more than all of this file.
+-- is left to `relay.lua`, `queue.lua` and `contended.lua`, which follow. Lua builds their functions
+-- anew in each call that reaches them, and that costs more than all of this file.
 --
 -- KEYS   a key for each request, and then the token counter if any request acquires
 -- ARGV   for each run of like requests: its action, its length, the action's terms (six for an
@@ -24,6 +24,8 @@ local now, token, token_digits
 
 -- For each request that is left: its place in KEYS, and those of its run and its owner in ARGV.
 local left, count = {}, 0
+-- For those of them that end their key's first entry, which has no minimum hold: the key's value.
+local ending = {}
 
 local first, run = 1, 1
 while ARGV[run] do
@@ -65,11 +67,13 @@ while ARGV[run] do
     local owner_at, at_least_at = #FORMAT + 1, #FORMAT + 34
     for request = first, last do
       local value = values[request - first + 1]
-      if value and find(value, ARGV[owners + request], 1, true) == owner_at
-        and byte(value, at_least_at) == ZERO and not find(value, '\n', owner_at, true) then
+      local ends = value and find(value, ARGV[owners + request], 1, true) == owner_at
+        and byte(value, at_least_at) == ZERO
+      if ends and not find(value, '\n', owner_at, true) then
         free = free + 1
         freed[free] = KEYS[request]
       elseif value then
+        ending[request] = ends and value
         left[count + 1], left[count + 2], left[count + 3] = request, run, owners + request
         count = count + 3
       end

@@ -1,9 +1,4 @@
--- Carries out, on their keys' queues, the requests that `batch.lua` has left.
-
-if not now then
-  local clock = call('TIME')
-  now = clock[1] * 1000000 + clock[2]
-end
+-- Carries out, on their keys' queues, the requests that are still left.
 
 local reply = { token or 0 }
 
@@ -65,22 +60,16 @@ for at = 1, count, 3 do
   end
 end
 
-local has_written = token
 for _, key in ipairs(opened) do
   local queue = queues[key]
   if #queue == 0 then
     call('DEL', key)
   else
-    local value, expires = encode(queue)
-    local ttl = digits(math.ceil((expires - now) / 1000))
-    -- A server that is out of memory refuses SET only as a script's first write.
-    has_written = has_written or call('PEXPIRE', key, ttl)
-    call('SET', key, value, 'PX', ttl)
+    save(key, encode(queue))
   end
   for place = 1, queue.shortened and #queue or 0 do
     if queue[place].state == 'waiting' and admits(queue, place) then
-      -- A user without channel rights may not publish. The waiter's poll makes up for that.
-      redis.pcall('PUBLISH', 'lock-runtime:' .. string.sub(queue[place].owner, 1, 16), key)
+      wake(queue[place].owner, key)
     end
   end
 end

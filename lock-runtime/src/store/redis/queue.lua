@@ -1,10 +1,6 @@
 -- One key's queue: the copy of `store::Queue` that runs on the server. It makes no Redis call.
 
-local WAITER_TTL, OWNER_DIGITS = 1000000, 32
-
-local function digits(number)
-  return string.format('%.0f', number)
-end
+local WAITER_TTL = 1000000
 
 -- The live entries of a value, or nil if the value is not a queue of this format. An entry has only
 -- its `line` and what the grant rule reads, until it is unfolded.
@@ -12,23 +8,20 @@ local function decode(value, now)
   if string.sub(value, 1, #FORMAT) ~= FORMAT then
     return nil
   end
-  local queue, at, search = {}, #FORMAT + 1, string.find
+  local queue, at = {}, #FORMAT + 1
   while at <= #value do
-    local _, _, mode, state, expires =
-      search(value, '^ %d+ (%w+) (%a+) %d+ %d+ (%d+) ', at + OWNER_DIGITS)
+    local mode, state, expires, _, next_at = read_line(value, at)
     if not expires then
       return nil
     end
-    local after = search(value, '\n', at, true) or #value + 1
-    expires = tonumber(expires)
     if expires > now then
-      local line = string.sub(value, at, after - 1)
+      local line = string.sub(value, at, next_at - 2)
       queue[#queue + 1] = {
         line = line, owner = string.sub(line, 1, OWNER_DIGITS),
         mode = mode, state = state, expires = expires,
       }
     end
-    at = after + 1
+    at = next_at
   end
   return queue
 end
