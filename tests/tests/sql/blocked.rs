@@ -118,6 +118,29 @@ async fn a_client_frozen_after_a_failed_script_is_hung_up_on(db: Db) {
     assert!(started.elapsed() < Duration::from_secs(12));
 }
 
+on!(a_client_frozen_after_one_failed_append_frees_its_counter: mysql);
+async fn a_client_frozen_after_one_failed_append_frees_its_counter(db: Db) {
+    let (frozen, other) = (Bare::open(&db.url).await, Bare::open(&db.url).await);
+    let ask = acquire(Mode::Shared, HOUR);
+    other.ask("b", ask).await;
+    let _outsider = lock_row_b(&db).await;
+    let raised = "SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED;
+                  SELECT sum(counter) FROM lock_leases_tokens";
+    let before = db.number(raised).await;
+    let batch = [frozen.request("b", 0, ask)];
+    let mut unread = frozen.store.execute(&batch);
+    while db.number(raised).await == before {
+        assert!(poll!(&mut unread).is_pending());
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    let started = Instant::now();
+    eventually("the counter is rolled back", async || {
+        db.number(raised).await == before
+    })
+    .await;
+    assert!(started.elapsed() < Duration::from_secs(12));
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_client_frozen_under_a_large_answer_keeps_no_row_locked() {
     let server = Postgres::with(Settings::new().set("unix_socket_directories", "."));

@@ -6,7 +6,7 @@ use lock_runtime::store::{Dialect, Mode, Operation, StoreErrorKind};
 use lock_runtime::{LockError, Locks};
 use lock_tests::{Direction, Fault, MySql, Postgres, Proxy, Settings, eventually};
 
-use crate::fixture::{Bare, Db, HOUR, RENEW, acquire, connect, is_busy, take};
+use crate::fixture::{Bare, Db, HOUR, RENEW, acquire, connect, is_busy, take, token};
 
 const SECRET: &str = "hunter2secret";
 
@@ -149,19 +149,33 @@ async fn a_demoted_server_grants_and_renews_nothing(db: Db) {
     let ask = acquire(Mode::Shared, HOUR);
     let mut clients = Vec::new();
     for operation in [ask, RENEW, Operation::Release] {
-        let client = Bare::open(&db.url).await;
-        client.ask(&format!("{operation:?}"), ask).await;
-        clients.push((client, operation));
+        // One row is written in another way than several.
+        for rows in [1, 2] {
+            let client = Bare::open(&db.url).await;
+            let keys = Vec::from_iter((0..rows).map(|row| format!("{} {row}", clients.len())));
+            client.ask_all(&keys, ask).await;
+            clients.push((client, keys, operation));
+        }
     }
-    let state = "SELECT sum(version), sum(length(journal)) FROM lock_leases";
+    let state = "SELECT sum(version), sum(length(journal)) FROM lock_leases;
+                 SELECT sum(counter) FROM lock_leases_tokens";
     let before = db.sql(&format!("SET GLOBAL read_only = ON; {state}")).await;
-    for (client, operation) in clients {
-        let answers = client.ask_all(&[format!("{operation:?}")], operation).await;
-        let error = answers[0].as_ref().unwrap_err();
-        assert_eq!(error.kind(), StoreErrorKind::Unavailable);
-        assert!(error.to_string().contains("read-only"), "{error}");
+    for (client, keys, operation) in clients {
+        for answer in client.ask_all(&keys, operation).await {
+            let error = answer.unwrap_err();
+            assert_eq!(error.kind(), StoreErrorKind::Unavailable);
+            assert!(error.to_string().contains("read-only"), "{error}");
+        }
     }
     assert_eq!(db.sql(state).await, before);
+}
+
+on!(a_server_with_no_room_for_prepared_statements_keeps_locks: own_mysql);
+async fn a_server_with_no_room_for_prepared_statements_keeps_locks(db: Db) {
+    db.sql("SET GLOBAL max_prepared_stmt_count = 0").await;
+    let (client, ask) = (Bare::open(&db.url).await, acquire(Mode::Exclusive, HOUR));
+    token(client.ask("key", ask).await);
+    assert!(is_busy(&db.locks().await, "key").await);
 }
 
 on!(a_silent_host_is_left_for_the_next: postgres, mysql);
