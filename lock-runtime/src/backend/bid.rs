@@ -48,7 +48,7 @@ pub(super) struct Won {
 }
 
 impl Won {
-    pub fn from(reply: Option<Reply>, sent: Moment, now: Moment) -> Option<Self> {
+    pub fn in_time(reply: Option<Reply>, sent: Moment, now: Moment) -> Option<Self> {
         let Reply::Granted { token, lease } = reply? else {
             return None;
         };
@@ -127,7 +127,7 @@ impl Bid {
     ) -> Result<Option<Won>, StoreError> {
         let outdated = matches!(self.state, State::Asking { outdated: true });
         (self.state, self.outlook) = (State::Due(now), None);
-        if let Some(won) = Won::from(answer.as_ref().ok().copied(), sent, now) {
+        if let Some(won) = Won::in_time(answer.as_ref().ok().copied(), sent, now) {
             (self.placed, self.failures) = (true, 0);
             return Ok(Some(won));
         }

@@ -229,7 +229,7 @@ impl Line {
     fn take_at_once(&mut self, claim: &Arc<Claim>, fx: &mut Effects) -> bool {
         let acquire = claim.intent.acquire(IfBusy::Leave);
         let reply = fx.ask_now(&claim.key, fx.next_owner(), acquire);
-        let Some(won) = Won::from(reply, fx.now, fx.now) else {
+        let Some(won) = Won::in_time(reply, fx.now, fx.now) else {
             return false;
         };
         self.grants

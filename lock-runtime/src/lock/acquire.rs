@@ -45,6 +45,12 @@ impl Plan {
         Watch::hold(site, backend, || (lease.key(), lease.token()))
     }
 
+    /// Acquires every key, and reports the wait.
+    pub async fn acquire_all(&self) -> Result<Hold, LockError> {
+        let wait = self.watch_wait();
+        wait.end(self.acquire(&self.keys, self.started).await)
+    }
+
     /// Acquires `keys`, and returns a hold that was just seen to stand.
     pub async fn acquire(&self, keys: &[CompactString], now: Moment) -> Result<Hold, LockError> {
         self.complete(self.enter(keys, now), keys).await

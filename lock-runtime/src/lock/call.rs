@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Fuse, FusedFuture};
@@ -29,8 +29,7 @@ pub(super) struct Call {
 
 impl Call {
     #[inline(always)]
-    pub fn new(plan: &Plan, mut hold: Hold) -> Self {
-        hold.ending = Ending::Abandoned;
+    pub fn new(plan: &Plan, hold: Hold) -> Self {
         Self {
             watch: plan.watch_hold(&hold.lease),
             frame: Some(Box::new(Frame::new(
@@ -77,15 +76,7 @@ impl Call {
         self.watch.conclude(error);
         let ending = error.map_or(Ending::Returned, |_| Ending::Abandoned);
         let now = self.checked;
-        let ended = self.frame().hold.let_go(ending, now);
-        let mut released = 0;
-        poll_fn(move |cx| {
-            for claim in &ended[released..] {
-                ready!(claim.poll(cx, |claim| claim.released().map(drop)));
-                released += 1;
-            }
-            Poll::Ready(())
-        })
+        self.frame().hold.release(ending, now)
     }
 
     pub fn into_hold(self) -> (Hold, Watch) {

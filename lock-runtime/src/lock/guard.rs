@@ -42,7 +42,13 @@ impl Guard {
         let now = Moment::now();
         let held = self.hold.check(now);
         self.watch.conclude(held.as_ref().err());
-        held.and(self.hold.release(Ending::Returned, now).await)
+        let lease = self.hold.lease.clone();
+        self.hold.release(Ending::Returned, now).await;
+        held?;
+        lease.claims.iter().try_for_each(|claim| {
+            let released = claim.released().unwrap_or(Ok(()));
+            released.map_err(|failure| self.hold.error(failure, claim))
+        })
     }
 
     /// [`release`](Self::release), for a thread that may block.
@@ -57,9 +63,7 @@ impl Guard {
 
     pub(super) async fn acquire(plan: &Plan) -> Result<Self, LockError> {
         reentry::check_guard(plan)?;
-        let hold = plan
-            .watch_wait()
-            .end(plan.acquire(&plan.keys, plan.started).await)?;
+        let hold = plan.acquire_all().await?;
         let watch = plan.watch_hold(&hold.lease);
         Ok(Self::new(hold, watch))
     }
@@ -71,12 +75,8 @@ impl Guard {
         reentry::check_guard(plan)?;
         let mut pause = FIRST_RECHECK;
         loop {
-            let hold = plan
-                .watch_wait()
-                .end(plan.acquire(&plan.keys, plan.started).await)?;
-            let mut call = Call::new(plan, hold);
-            // A condition is no body, so being cancelled in it leaves no minimum hold.
-            call.frame().hold.ending = Ending::Unused;
+            // The hold stays unused, so being cancelled in the condition leaves no minimum hold.
+            let mut call = Call::new(plan, plan.acquire_all().await?);
             let met = call.run(pin!(async { condition().await })).await;
             let (mut hold, mut watch) = call.into_hold();
             if matches!(met, Ok(true)) && hold.lease.is_held() {
@@ -84,7 +84,7 @@ impl Guard {
             }
             watch.conclude(met.as_ref().err());
             // A failed release is retried, and a store that stays down fails the next acquire.
-            let _ = hold.release(Ending::Unused, Moment::now()).await;
+            hold.release(Ending::Unused, Moment::now()).await;
             drop(watch);
 
             let left = plan.intent.deadline - Moment::now();

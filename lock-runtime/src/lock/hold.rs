@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::{Poll, ready};
 
 use super::Lease;
 use super::lease::Claims;
@@ -58,23 +59,19 @@ impl Hold {
         ended
     }
 
-    /// Lets go of every claim, and returns those that this ended.
+    /// Lets go of every claim at once. The result waits until the store knows or has failed.
     #[inline]
-    pub fn let_go(&mut self, ending: Ending, now: Moment) -> Claims {
+    pub fn release(&mut self, ending: Ending, now: Moment) -> impl Future<Output = ()> + use<> {
         self.ending = ending;
         let claims = std::mem::take(&mut self.lease.claims);
-        self.end(claims, now)
-    }
-
-    /// Lets go, and waits until the store knows or has failed.
-    pub async fn release(&mut self, ending: Ending, now: Moment) -> Result<(), LockError> {
-        let mut outcome = Ok(());
-        for claim in &self.let_go(ending, now) {
-            if let Err(failure) = poll_fn(|cx| claim.poll(cx, Claim::released)).await {
-                outcome = Err(self.error(failure, claim));
+        let (ended, mut released) = (self.end(claims, now), 0);
+        poll_fn(move |cx| {
+            for claim in &ended[released..] {
+                ready!(claim.poll(cx, |claim| claim.released().map(drop)));
+                released += 1;
             }
-        }
-        outcome
+            Poll::Ready(())
+        })
     }
 
     /// `Lost`, if the lease is over.

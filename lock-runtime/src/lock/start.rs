@@ -12,6 +12,7 @@ use super::hold::Hold;
 use super::reentry::{self, Loan, Passage};
 use super::{LockRequest, OnLost};
 use crate::LockError;
+use crate::backend::Ending;
 use crate::clock::Moment;
 
 /// Whether the caller's thread stands still while it waits.
@@ -43,6 +44,7 @@ impl Start {
         if let Self::Waiting(call) = self {
             *self = Self::Holding(ready!(call.poll_unpin(cx))?);
         }
+        self.call().frame().hold.ending = Ending::Abandoned;
         Poll::Ready(Ok(()))
     }
 
