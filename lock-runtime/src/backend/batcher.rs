@@ -1,8 +1,8 @@
 //! Turns requests into batches, without a timer.
 //!
-//! An idle partition sends at once, and whatever arrives meanwhile goes into its next batch. A batch
-//! that takes long counts as stalled and no longer holds up the others, so one dead connection
-//! costs no lease.
+//! An idle partition sends at once, or after a short [muster](super::muster), and whatever arrives
+//! meanwhile goes into its next batch. A batch that takes long counts as stalled and no longer holds
+//! up the others, so one dead connection costs no lease.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use std::task::{Context, Poll};
 use hashbrown::HashSet;
 
 use super::flight::{Flight, Progress};
+use super::muster::Muster;
 use super::vigil::Awaited;
 use crate::clock::Moment;
 use crate::store::{Operation, Request, Store};
@@ -18,6 +19,8 @@ use crate::store::{Operation, Request, Store};
 const LARGEST_BATCH: usize = 512;
 /// Half of a smaller crowd is not worth a round trip.
 const SMALLEST_HALF: usize = 64;
+/// Over about how many batches a crowd that has left is forgotten.
+const CROWD_MEMORY: usize = 64;
 const MOST_IN_FLIGHT: usize = 6;
 /// The rest are kept for renewals, which nothing else that hangs may hold up.
 const MOST_MIXED_IN_FLIGHT: usize = 4;
@@ -35,6 +38,7 @@ struct Partition {
     flights: Vec<Flight>,
     /// The most requests that were under way at once lately.
     crowd: usize,
+    muster: Muster,
 }
 
 impl Batcher {
@@ -43,19 +47,22 @@ impl Batcher {
         Self { store, partitions }
     }
 
-    pub fn push(&mut self, request: Request) {
+    pub fn push(&mut self, request: Request, now: Moment) {
         let partition = self.store.partition(&request.key);
         let partition = self.partitions.entry(partition).or_default();
-        match request.operation {
-            Operation::Renew { .. } => partition.renewals.push_back(request),
-            _ => partition.others.push_back(request),
-        }
+        partition.push(request, now);
     }
 
     /// When a batch will stall or time out.
     pub fn due(&self) -> Moment {
         let flights = self.partitions.values().flat_map(|p| &p.flights);
         flights.map(Flight::due).min().unwrap_or(Moment::NEVER)
+    }
+
+    /// Until when some batch waits for more requests. That is too soon for a timer.
+    pub fn waits_until(&self) -> Moment {
+        let ends = self.partitions.values().map(Partition::waits_until);
+        ends.max().unwrap_or(Moment::PAST)
     }
 
     pub fn awaited(&self) -> Awaited {
@@ -70,7 +77,7 @@ impl Batcher {
     /// Starts every batch that may go.
     pub fn send(&mut self, now: Moment) {
         for partition in self.partitions.values_mut() {
-            while let Some(batch) = partition.next_batch() {
+            while let Some(batch) = partition.next_batch(now) {
                 partition.flights.push(Flight::new(&self.store, batch, now));
             }
         }
@@ -82,7 +89,8 @@ impl Batcher {
         for partition in self.partitions.values_mut() {
             for (place, flight) in partition.flights.iter_mut().enumerate() {
                 let progress = flight.poll(now, cx);
-                if let Poll::Ready(Progress::Answered { .. }) = progress {
+                if let Poll::Ready(Progress::Answered { batch, sent, .. }) = &progress {
+                    partition.muster.answered(batch.len(), *sent, now);
                     partition.flights.remove(place);
                     return progress;
                 } else if progress.is_ready() {
@@ -95,10 +103,46 @@ impl Batcher {
 }
 
 impl Partition {
-    /// Takes the next batch, if one may go. A second batch keeps the server busy while the client
-    /// works on the first, and is worth its round trip once it is as large. Callers that went in one
-    /// batch come back together, so a crowd is halved, or it would leave each side idle in turn.
-    fn next_batch(&mut self) -> Option<Arc<[Request]>> {
+    fn push(&mut self, request: Request, now: Moment) {
+        if let Operation::Renew { .. } = request.operation {
+            return self.renewals.push_back(request);
+        }
+        self.muster.asked(now);
+        self.others.push_back(request);
+    }
+
+    fn moving(&self) -> impl Iterator<Item = &Flight> {
+        self.flights.iter().filter(|flight| !flight.stalled)
+    }
+
+    /// Whether its callers are so few, and back so soon, that they are best kept in one batch.
+    fn musters(&self) -> bool {
+        self.crowd <= SMALLEST_HALF && self.muster.is_worthwhile()
+    }
+
+    fn waits_until(&self) -> Moment {
+        match self.musters() && self.moving().next().is_none() {
+            true => self.muster.until(),
+            false => Moment::PAST,
+        }
+    }
+
+    /// How large a batch must be to go now, if any may. A second batch keeps the server busy while
+    /// the client works on the first, and is worth its round trip once it is as large.
+    fn smallest(&self, largest: usize, now: Moment) -> Option<usize> {
+        let mut moving = self.moving();
+        match (moving.next(), moving.next()) {
+            (None, _) if self.waits_until() > now => Some(largest),
+            (None, _) => Some(1),
+            (Some(_), None) if self.musters() => Some(largest),
+            (Some(first), None) => Some(first.batch.len().min(largest)),
+            (Some(_), Some(_)) => None,
+        }
+    }
+
+    /// Takes the next batch, if one may go. Callers that went in one batch come back together, so a
+    /// crowd is halved, or it would leave the client and the server idle in turn.
+    fn next_batch(&mut self, now: Moment) -> Option<Arc<[Request]>> {
         let mixed = self.flights.iter().filter(|flight| !flight.only_renews());
         let others = if mixed.count() < MOST_MIXED_IN_FLIGHT {
             self.others.len()
@@ -110,16 +154,10 @@ impl Partition {
         self.crowd = self.crowd.max(waiting + flying);
         let largest = self.crowd.div_ceil(2).clamp(SMALLEST_HALF, LARGEST_BATCH);
         let size = waiting.min(largest);
-        let mut moving = self.flights.iter().filter(|flight| !flight.stalled);
-        let smallest = match (moving.next(), moving.next()) {
-            (None, _) => 1,
-            (Some(flight), None) => flight.batch.len().min(largest),
-            (Some(_), Some(_)) => return None,
-        };
-        if size < smallest || self.flights.len() >= MOST_IN_FLIGHT {
+        if size < self.smallest(largest, now)? || self.flights.len() >= MOST_IN_FLIGHT {
             return None;
         }
-        self.crowd -= self.crowd.div_ceil(64);
+        self.crowd -= self.crowd.div_ceil(CROWD_MEMORY);
         // The batch ends before an owner's second request, as stores are promised.
         let (mut batch, mut owners) = (Vec::with_capacity(size), HashSet::with_capacity(size));
         let renewals = size.min(self.renewals.len());
@@ -131,5 +169,84 @@ impl Partition {
             batch.extend(std::iter::from_fn(next).take(room));
         }
         Some(batch.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::clock::Nanos;
+    use crate::store::{ClientId, Owner};
+
+    const ROUND_TRIP: u64 = 200;
+
+    /// A partition whose batches are answered before anything else happens. Times are microseconds.
+    #[derive(Default)]
+    struct Callers {
+        partition: Partition,
+        now: Moment,
+        serial: u64,
+    }
+
+    impl Callers {
+        fn pass(&mut self, time: u64) {
+            self.now = self.now + Nanos(1000 * time);
+        }
+
+        fn sent(&mut self) -> Option<usize> {
+            self.partition.next_batch(self.now).map(|batch| batch.len())
+        }
+
+        /// Answers `answered` callers, of whom `back` ask again, `gap` apart. Returns the batches' sizes.
+        fn cycle(&mut self, answered: usize, back: usize, gap: u64) -> Vec<usize> {
+            let sent = self.now;
+            self.pass(ROUND_TRIP);
+            self.partition.muster.answered(answered, sent, self.now);
+            let ask = |_| {
+                self.pass(gap);
+                self.serial += 1;
+                let (client, serial) = (ClientId(1), self.serial);
+                let request = Request {
+                    key: "key".into(),
+                    owner: Owner { client, serial },
+                    operation: Operation::Release,
+                };
+                self.partition.push(request, self.now);
+                self.sent()
+            };
+            (0..back).filter_map(ask).collect()
+        }
+
+        fn steady(&mut self, callers: usize, gap: u64) -> Vec<usize> {
+            let cycles = (0..20).map(|_| self.cycle(callers, callers, gap));
+            cycles.fold(Vec::new(), |_, last| last)
+        }
+    }
+
+    #[test]
+    fn only_callers_that_keep_coming_back_at_once_are_waited_for() {
+        let mut callers = Callers::default();
+        assert_eq!(callers.cycle(5, 5, 10), [1; 5]);
+        assert_eq!(callers.steady(5, 10), [5]);
+        assert_eq!(callers.steady(5, 100), [1; 5]);
+    }
+
+    #[test]
+    fn a_caller_that_stays_away_delays_the_others_by_one_round_trip_at_most() {
+        let mut callers = Callers::default();
+        callers.steady(5, 10);
+        assert!(callers.cycle(5, 4, 10).is_empty());
+        let end = callers.partition.waits_until();
+        assert_eq!(end, callers.now + Nanos(1000 * (ROUND_TRIP - 40)));
+        callers.now = end;
+        assert_eq!(callers.sent(), Some(4));
+    }
+
+    #[test]
+    fn a_crowd_is_not_waited_for() {
+        let mut callers = Callers::default();
+        callers.steady(5, 10);
+        callers.partition.crowd = 256;
+        assert_eq!(callers.cycle(5, 5, 10), [1; 5]);
     }
 }

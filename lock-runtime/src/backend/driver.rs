@@ -30,7 +30,7 @@ pub(super) async fn drive(shared: Arc<Shared>, mut signals: UnboundedReceiver<Si
     let mut requests = Vec::new();
     let mut alarm = Moment::PAST;
     let mut sleep = pin!(tokio::time::sleep(Duration::ZERO));
-    let (mut vigil, mut awake_until) = (Vigil::default(), Moment::PAST);
+    let (mut vigil, mut awake_until) = (Vigil::default(), None);
     loop {
         let event = tokio::select! {
             biased;
@@ -38,15 +38,18 @@ pub(super) async fn drive(shared: Arc<Shared>, mut signals: UnboundedReceiver<Si
             Some(signal) = signals.recv() => Event::Signal(signal),
             () = shared.work.notified() => Event::Look,
             () = &mut sleep => Event::Look,
-            never = stay_awake(awake_until) => never,
+            () = stay_awake(awake_until.unwrap_or_default()), if awake_until.is_some() => Event::Look,
         };
         let Some(due) = shared.drive(&mut requests, |table| apply(event, table)) else {
             return;
         };
         let now = Moment::now();
-        requests.drain(..).for_each(|request| batcher.push(request));
+        requests
+            .drain(..)
+            .for_each(|request| batcher.push(request, now));
         batcher.send(now);
-        awake_until = vigil.turn_to(batcher.awaited(), now);
+        let polls_until = vigil.turn_to(batcher.awaited(), now);
+        awake_until = Some(polls_until.max(batcher.waits_until())).filter(|end| *end > now);
         let due = due.min(batcher.due()).min(now + IDLE_SLEEP);
         // Setting a timer can cost a system call, so an early one is left to fire.
         if due < alarm || sleep.is_elapsed() {

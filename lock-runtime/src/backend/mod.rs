@@ -20,9 +20,11 @@ mod flight;
 mod grant;
 mod line;
 mod lines;
+mod muster;
 mod shared;
 #[cfg(test)]
 mod simulation;
+mod streak;
 mod table;
 mod terms;
 mod vigil;

@@ -38,14 +38,14 @@ impl Muster {
         }
     }
 
-    /// Whether callers come back so soon that they are best kept in one batch.
+    /// Whether they have lately all come back in time.
     pub fn is_worthwhile(&self) -> bool {
         self.all_came.holds()
     }
 
-    /// Until when the next batch waits.
+    /// Until when the missing callers are expected.
     pub fn until(&self) -> Moment {
-        match self.is_worthwhile() && self.missing > 0 {
+        match self.missing > 0 {
             true => self.until,
             false => Moment::PAST,
         }

@@ -3,18 +3,13 @@
 //! Waking a thread takes about as long as a round trip to a server on the same machine. A lone
 //! caller in a tight loop would wait for that twice in each request: when it asks, and when the
 //! store answers. So where such waits have lately been short, the driver polls through them. It never
-//! polls for a distant server's answer, through pauses between calls, or for several callers.
+//! polls for a distant server's answer, for a batch's, or through pauses between calls.
 
-use std::future::pending;
-
+use super::streak::Streak;
 use crate::clock::{Moment, Nanos};
 
 /// The longest that the driver polls for one event.
 const SHORT: Nanos = Nanos(100_000);
-/// Each short wait adds one to a streak, and this much of it predicts another.
-const STREAK: u8 = 8;
-/// What a long wait takes off, so that one hiccup changes nothing and a few end the polling.
-const SETBACK: u8 = 4;
 
 /// What the driver waits for.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -29,8 +24,8 @@ pub(super) enum Awaited {
 pub(super) struct Vigil {
     awaited: Awaited,
     since: Moment,
-    short_requests: u8,
-    short_answers: u8,
+    short_requests: Streak,
+    short_answers: Streak,
 }
 
 impl Vigil {
@@ -38,36 +33,33 @@ impl Vigil {
     pub fn turn_to(&mut self, awaited: Awaited, now: Moment) -> Moment {
         if awaited != self.awaited {
             let was_short = now < self.since + SHORT;
-            let extend = |streak: u8| match was_short {
-                true => (streak + 1).min(2 * STREAK),
-                false => streak.saturating_sub(SETBACK),
-            };
             match self.awaited {
-                Awaited::Request => self.short_requests = extend(self.short_requests),
-                Awaited::LoneAnswer => self.short_answers = extend(self.short_answers),
-                Awaited::SeveralAnswers => (self.short_requests, self.short_answers) = (0, 0),
+                Awaited::Request => self.short_requests.note(was_short),
+                Awaited::LoneAnswer => self.short_answers.note(was_short),
+                Awaited::SeveralAnswers => *self = Self::default(),
             }
             (self.awaited, self.since) = (awaited, now);
         }
-        let streak = match awaited {
-            Awaited::Request => self.short_requests,
-            Awaited::LoneAnswer => self.short_answers.min(self.short_requests),
-            Awaited::SeveralAnswers => 0,
+        let polls = match awaited {
+            Awaited::Request => self.short_requests.holds(),
+            Awaited::LoneAnswer => self.short_answers.holds() && self.short_requests.holds(),
+            Awaited::SeveralAnswers => false,
         };
-        if streak < STREAK {
-            Moment::PAST
-        } else {
+        if polls {
             self.since + SHORT
+        } else {
+            Moment::PAST
         }
     }
 }
 
 /// Keeps this thread from sleeping until `end`. Its other tasks and its sockets are served meanwhile.
-pub(super) async fn stay_awake<T>(end: Moment) -> T {
-    while end > Moment::PAST && Moment::now() < end {
+pub(super) async fn stay_awake(end: Moment) {
+    while Moment::now() < end {
+        // The callers that it waits for may need this core.
+        std::thread::yield_now();
         tokio::task::yield_now().await;
     }
-    pending().await
 }
 
 #[cfg(test)]

@@ -28,7 +28,11 @@ impl MySql {
         Ok(link.run(block).await?.0)
     }
 
-    pub(super) async fn send_script(&self, link: &mut Link, round: &Round) -> sqlx::Result<Written> {
+    pub(super) async fn send_script(
+        &self,
+        link: &mut Link,
+        round: &Round,
+    ) -> sqlx::Result<Written> {
         let script = sqlx::raw_sql(AssertSqlSafe(self.script(round)));
         let (mut written, counts) = link.run(script).await?;
         // The delete stands alone or before the script's last three statements,
@@ -59,7 +63,10 @@ impl Link {
         &mut self,
         statements: impl Execute<'q, sqlx::MySql> + 'q,
     ) -> sqlx::Result<(Written, Vec<u64>)> {
-        let results = self.connection.fetch_many(statements).try_collect::<Vec<_>>();
+        let results = self
+            .connection
+            .fetch_many(statements)
+            .try_collect::<Vec<_>>();
         let results = match results.await {
             Err(error) if has_number(&error, NULL_IN_COLUMN) => return Err(read_only()),
             results => results?,
