@@ -49,7 +49,7 @@ pub(super) async fn drive(shared: Arc<Shared>, mut signals: UnboundedReceiver<Si
             .for_each(|request| batcher.push(request, now));
         batcher.send(now);
         let polls_until = vigil.turn_to(batcher.awaited(), now);
-        awake_until = Some(polls_until.max(batcher.waits_until())).filter(|end| *end > now);
+        awake_until = batcher.waits_until(now).or(polls_until);
         let due = due.min(batcher.due()).min(now + IDLE_SLEEP);
         // Setting a timer can cost a system call, so an early one is left to fire.
         if due < alarm || sleep.is_elapsed() {

@@ -43,11 +43,8 @@ impl Muster {
         self.all_came.holds()
     }
 
-    /// Until when the missing callers are expected.
-    pub fn until(&self) -> Moment {
-        match self.missing > 0 {
-            true => self.until,
-            false => Moment::PAST,
-        }
+    /// Until when the missing callers are expected, if any are.
+    pub fn until(&self) -> Option<Moment> {
+        (self.missing > 0).then_some(self.until)
     }
 }

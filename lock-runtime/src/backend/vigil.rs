@@ -30,7 +30,7 @@ pub(super) struct Vigil {
 
 impl Vigil {
     /// Takes note of what is awaited now, and returns until when to poll for it.
-    pub fn turn_to(&mut self, awaited: Awaited, now: Moment) -> Moment {
+    pub fn turn_to(&mut self, awaited: Awaited, now: Moment) -> Option<Moment> {
         if awaited != self.awaited {
             let was_short = now < self.since + SHORT;
             match self.awaited {
@@ -45,11 +45,7 @@ impl Vigil {
             Awaited::LoneAnswer => self.short_answers.holds() && self.short_requests.holds(),
             Awaited::SeveralAnswers => false,
         };
-        if polls {
-            self.since + SHORT
-        } else {
-            Moment::PAST
-        }
+        Some(self.since + SHORT).filter(|&end| polls && end > now)
     }
 }
 
@@ -70,7 +66,7 @@ mod tests {
     fn polls(answer: Awaited, round_trip: u64, pause: u64) -> [bool; 2] {
         let (mut vigil, mut now) = (Vigil::default(), Moment(1));
         let mut wait = |awaited, micros: u64| {
-            let polls = vigil.turn_to(awaited, now) > now;
+            let polls = vigil.turn_to(awaited, now).is_some();
             now = now + Nanos(1000 * micros);
             polls
         };

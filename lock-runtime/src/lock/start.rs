@@ -44,6 +44,7 @@ impl Start {
         if let Self::Waiting(call) = self {
             *self = Self::Holding(ready!(call.poll_unpin(cx))?);
         }
+        // From here on the body may have run.
         self.call().frame().hold.ending = Ending::Abandoned;
         Poll::Ready(Ok(()))
     }

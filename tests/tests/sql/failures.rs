@@ -170,6 +170,22 @@ async fn a_demoted_server_grants_and_renews_nothing(db: Db) {
     assert_eq!(db.sql(state).await, before);
 }
 
+on!(locks_go_on_when_their_tables_are_altered: postgres, mysql);
+async fn locks_go_on_when_their_tables_are_altered(db: Db) {
+    let (client, ask) = (Bare::open(&db.url).await, acquire(Mode::Exclusive, HOUR));
+    let mut last = token(client.ask("key", ask).await);
+    for round in 0..2 {
+        client.ask("key", RENEW).await;
+        let mut alter = format!("CREATE INDEX by_end_{round} ON lock_leases (expires_at);");
+        if db.dialect() == Dialect::MySql {
+            alter += "OPTIMIZE TABLE lock_leases, lock_leases_tokens";
+        }
+        db.sql(&alter).await;
+        let next = token(client.ask("key", ask).await);
+        assert!(next > std::mem::replace(&mut last, next));
+    }
+}
+
 on!(a_server_with_no_room_for_prepared_statements_keeps_locks: own_mysql);
 async fn a_server_with_no_room_for_prepared_statements_keeps_locks(db: Db) {
     db.sql("SET GLOBAL max_prepared_stmt_count = 0").await;

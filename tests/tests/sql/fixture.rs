@@ -24,6 +24,7 @@ static POSTGRES: LazyLock<Arc<Postgres>> = LazyLock::new(|| {
 static MYSQL: LazyLock<Arc<MySql>> = LazyLock::new(|| {
     let settings = Settings::new()
         .set("transaction_isolation", "SERIALIZABLE")
+        .set("log_bin", "binlog")
         .set("default_time_zone", "+09:00")
         .set("sql_mode", "ANSI,NO_BACKSLASH_ESCAPES");
     Arc::new(MySql::with(settings))

@@ -14,7 +14,7 @@ local queues, opened = {}, {}
 -- The key's queue, or nil if the key is missing or foreign.
 local function open(key)
   if not queues[key] then
-    local value = redis.pcall('GET', key)
+    local value = fetched[key] or redis.pcall('GET', key)
     if type(value) == 'string' then
       queues[key] = decode(value, now)
       opened[#opened + 1] = queues[key] and key

@@ -10,6 +10,8 @@ end
 
 local OWNER_DIGITS = 32
 local has_written = token
+-- The values that were read here, for the requests that stay left.
+local fetched = {}
 
 local function digits(number)
   return string.format('%.0f', number)
@@ -45,6 +47,7 @@ local function pass_on(request, run, owner)
   local acquires = ARGV[run] == 'acquire' and ARGV[run + 3] == 'exclusive'
   local value = ending[request] or acquires and call('MGET', key)[1]
   local head = FORMAT .. owner
+  fetched[key] = value
   if not value or string.sub(value, 1, #head) ~= head then
     return false
   end
@@ -73,7 +76,7 @@ local function pass_on(request, run, owner)
       math.max(last, expires))
   else
     save(key, FORMAT .. string.sub(value, second_at), last)
-    wake(string.sub(value, second_at, second_at + OWNER_DIGITS), key)
+    wake(string.sub(value, second_at, second_at + OWNER_DIGITS - 1), key)
   end
   return true
 end

@@ -96,11 +96,12 @@ fn secured(mut options: MySqlConnectOptions, tls: &Tls) -> MySqlConnectOptions {
 async fn connect(options: &MySqlConnectOptions) -> sqlx::Result<Link> {
     let mut connection = options.connect().await?;
     // `net_write_timeout` frees the rows of a client that froze with a large answer unread.
+    // Only MariaDB reads the comment.
     let session = format!(
         "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
          SET SESSION autocommit = 1, completion_type = 0, sql_select_limit = 18446744073709551615,
              sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', innodb_lock_wait_timeout = 1,
-             net_write_timeout = 2, wait_timeout = {REST};
+             net_write_timeout = 2, wait_timeout = {REST} /*M!, idle_transaction_timeout = 1 */;
          SELECT VERSION() FROM DUAL WHERE {WRITABLE}"
     );
     let session = sqlx::raw_sql(AssertSqlSafe(session));

@@ -12,7 +12,8 @@
 //! again after its commit, since a server can be demoted at any moment.
 //!
 //! Parsing and answering each statement costs more than writing one row. So on MariaDB a lone append
-//! is a prepared block of the same statements, which rolls back by itself.
+//! is a prepared block of the same statements. There the session itself hangs up on a silent
+//! transaction.
 
 use std::collections::BTreeSet;
 
@@ -28,7 +29,6 @@ impl MySql {
         let append = self.append("(?,?,@now+?,CONCAT(@stamp,?))");
         format!(
             "BEGIN NOT ATOMIC
-                 DECLARE EXIT HANDLER FOR SQLEXCEPTION BEGIN ROLLBACK; RESIGNAL; END;
                  START TRANSACTION; {raise} {stamp}; {append} RETURNING version, journal; COMMIT;
                  IF NOT ({WRITABLE}) THEN SELECT 1; END IF;
              END"

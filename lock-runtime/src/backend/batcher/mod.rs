@@ -59,10 +59,10 @@ impl Batcher {
         flights.map(Flight::due).min().unwrap_or(Moment::NEVER)
     }
 
-    /// Until when some batch waits for more requests. That is too soon for a timer.
-    pub fn waits_until(&self) -> Moment {
-        let ends = self.partitions.values().map(Partition::waits_until);
-        ends.max().unwrap_or(Moment::PAST)
+    /// When the first batch that waits for more requests must go. That is too soon for a timer.
+    pub fn waits_until(&self, now: Moment) -> Option<Moment> {
+        let ends = self.partitions.values().filter_map(|p| p.waits_until(now));
+        ends.min()
     }
 
     pub fn awaited(&self) -> Awaited {
@@ -90,7 +90,8 @@ impl Batcher {
             for (place, flight) in partition.flights.iter_mut().enumerate() {
                 let progress = flight.poll(now, cx);
                 if let Poll::Ready(Progress::Answered { batch, sent, .. }) = &progress {
-                    partition.muster.answered(batch.len(), *sent, now);
+                    let callers = batch.iter().filter(|request| !is_renewal(request));
+                    partition.muster.answered(callers.count(), *sent, now);
                     partition.flights.remove(place);
                     return progress;
                 } else if progress.is_ready() {
@@ -104,7 +105,7 @@ impl Batcher {
 
 impl Partition {
     fn push(&mut self, request: Request, now: Moment) {
-        if let Operation::Renew { .. } = request.operation {
+        if is_renewal(&request) {
             return self.renewals.push_back(request);
         }
         self.muster.asked(now);
@@ -116,15 +117,14 @@ impl Partition {
     }
 
     /// Whether its callers are so few, and back so soon, that they are best kept in one batch.
+    /// No renewal waits for that.
     fn musters(&self) -> bool {
-        self.crowd <= SMALLEST_HALF && self.muster.is_worthwhile()
+        self.crowd <= SMALLEST_HALF && self.muster.is_worthwhile() && self.renewals.is_empty()
     }
 
-    fn waits_until(&self) -> Moment {
-        match self.musters() && self.moving().next().is_none() {
-            true => self.muster.until(),
-            false => Moment::PAST,
-        }
+    fn waits_until(&self, now: Moment) -> Option<Moment> {
+        let waits = self.musters() && !self.others.is_empty() && self.moving().next().is_none();
+        self.muster.until().filter(|&until| waits && until > now)
     }
 
     /// How large a batch must be to go now, if any may. A second batch keeps the server busy while
@@ -132,9 +132,9 @@ impl Partition {
     fn smallest(&self, largest: usize, now: Moment) -> Option<usize> {
         let mut moving = self.moving();
         match (moving.next(), moving.next()) {
-            (None, _) if self.waits_until() > now => Some(largest),
+            (None, _) if self.waits_until(now).is_some() => Some(largest),
             (None, _) => Some(1),
-            (Some(_), None) if self.musters() => Some(largest),
+            (Some(first), None) if self.musters() && first.batch.len() > 1 => Some(largest),
             (Some(first), None) => Some(first.batch.len().min(largest)),
             (Some(_), Some(_)) => None,
         }
@@ -172,81 +172,9 @@ impl Partition {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::clock::Nanos;
-    use crate::store::{ClientId, Owner};
-
-    const ROUND_TRIP: u64 = 200;
-
-    /// A partition whose batches are answered before anything else happens. Times are microseconds.
-    #[derive(Default)]
-    struct Callers {
-        partition: Partition,
-        now: Moment,
-        serial: u64,
-    }
-
-    impl Callers {
-        fn pass(&mut self, time: u64) {
-            self.now = self.now + Nanos(1000 * time);
-        }
-
-        fn sent(&mut self) -> Option<usize> {
-            self.partition.next_batch(self.now).map(|batch| batch.len())
-        }
-
-        /// Answers `answered` callers, of whom `back` ask again, `gap` apart. Returns the batches' sizes.
-        fn cycle(&mut self, answered: usize, back: usize, gap: u64) -> Vec<usize> {
-            let sent = self.now;
-            self.pass(ROUND_TRIP);
-            self.partition.muster.answered(answered, sent, self.now);
-            let ask = |_| {
-                self.pass(gap);
-                self.serial += 1;
-                let (client, serial) = (ClientId(1), self.serial);
-                let request = Request {
-                    key: "key".into(),
-                    owner: Owner { client, serial },
-                    operation: Operation::Release,
-                };
-                self.partition.push(request, self.now);
-                self.sent()
-            };
-            (0..back).filter_map(ask).collect()
-        }
-
-        fn steady(&mut self, callers: usize, gap: u64) -> Vec<usize> {
-            let cycles = (0..20).map(|_| self.cycle(callers, callers, gap));
-            cycles.fold(Vec::new(), |_, last| last)
-        }
-    }
-
-    #[test]
-    fn only_callers_that_keep_coming_back_at_once_are_waited_for() {
-        let mut callers = Callers::default();
-        assert_eq!(callers.cycle(5, 5, 10), [1; 5]);
-        assert_eq!(callers.steady(5, 10), [5]);
-        assert_eq!(callers.steady(5, 100), [1; 5]);
-    }
-
-    #[test]
-    fn a_caller_that_stays_away_delays_the_others_by_one_round_trip_at_most() {
-        let mut callers = Callers::default();
-        callers.steady(5, 10);
-        assert!(callers.cycle(5, 4, 10).is_empty());
-        let end = callers.partition.waits_until();
-        assert_eq!(end, callers.now + Nanos(1000 * (ROUND_TRIP - 40)));
-        callers.now = end;
-        assert_eq!(callers.sent(), Some(4));
-    }
-
-    #[test]
-    fn a_crowd_is_not_waited_for() {
-        let mut callers = Callers::default();
-        callers.steady(5, 10);
-        callers.partition.crowd = 256;
-        assert_eq!(callers.cycle(5, 5, 10), [1; 5]);
-    }
+fn is_renewal(request: &Request) -> bool {
+    matches!(request.operation, Operation::Renew { .. })
 }
+
+#[cfg(test)]
+mod tests;
