@@ -32,7 +32,7 @@ struct MySql {
 
 struct Link {
     connection: MySqlConnection,
-    /// Whether the server is MariaDB, and has had room for our prepared statements.
+    /// Whether the server [`takes_blocks`], and has had room for our prepared statements.
     prepares_blocks: bool,
 }
 
@@ -109,8 +109,15 @@ async fn connect(options: &MySqlConnectOptions) -> sqlx::Result<Link> {
     let version: String = server.ok_or_else(read_only)?.try_get_unchecked(0)?;
     Ok(Link {
         connection,
-        prepares_blocks: version.contains("MariaDB"),
+        prepares_blocks: takes_blocks(&version),
     })
+}
+
+/// From 11.2, MariaDB parses a block's statements anew when a table has changed. That their
+/// parameters survive this has been seen on 11.8 only.
+fn takes_blocks(version: &str) -> bool {
+    let is_untested = (2..8).any(|minor| version.starts_with(&format!("11.{minor}.")));
+    version.contains("MariaDB") && !is_untested
 }
 
 #[async_trait]
