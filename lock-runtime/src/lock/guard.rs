@@ -45,7 +45,7 @@ impl Guard {
         let lease = self.hold.lease.clone();
         self.hold.release(Ending::Returned, now).await;
         held?;
-        lease.claims.iter().try_for_each(|claim| {
+        lease.claims.iter().rev().try_for_each(|claim| {
             let released = claim.released().unwrap_or(Ok(()));
             released.map_err(|failure| self.hold.error(failure, claim))
         })
