@@ -38,7 +38,7 @@ pub(super) async fn drive(shared: Arc<Shared>, mut signals: UnboundedReceiver<Si
             Some(signal) = signals.recv() => Event::Signal(signal),
             () = shared.work.notified() => Event::Look,
             () = &mut sleep => Event::Look,
-            () = stay_awake(awake_until.unwrap_or_default()), if awake_until.is_some() => Event::Look,
+            () = stay_awake(awake_until) => Event::Look,
         };
         let Some(due) = shared.drive(&mut requests, |table| apply(event, table)) else {
             return;

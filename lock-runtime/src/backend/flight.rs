@@ -48,8 +48,7 @@ impl Flight {
     }
 
     pub fn only_renews(&self) -> bool {
-        let last = self.batch.last().map(|request| request.operation);
-        matches!(last, Some(Operation::Renew { .. }))
+        self.batch.last().is_some_and(is_renewal)
     }
 
     pub fn due(&self) -> Moment {
@@ -75,4 +74,8 @@ impl Flight {
             sent: self.sent,
         })
     }
+}
+
+pub(super) fn is_renewal(request: &Request) -> bool {
+    matches!(request.operation, Operation::Renew { .. })
 }

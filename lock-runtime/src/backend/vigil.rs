@@ -5,6 +5,8 @@
 //! store answers. So where such waits have lately been short, the driver polls through them. It never
 //! polls for a distant server's answer, for a batch's, or through pauses between calls.
 
+use std::future::pending;
+
 use super::streak::Streak;
 use crate::clock::{Moment, Nanos};
 
@@ -50,7 +52,11 @@ impl Vigil {
 }
 
 /// Keeps this thread from sleeping until `end`. Its other tasks and its sockets are served meanwhile.
-pub(super) async fn stay_awake(end: Moment) {
+/// Without an end it lets the thread sleep, and never returns.
+pub(super) async fn stay_awake(end: Option<Moment>) {
+    let Some(end) = end else {
+        return pending().await;
+    };
     while Moment::now() < end {
         // The callers that it waits for may need this core.
         std::thread::yield_now();

@@ -35,6 +35,7 @@ const SCRIPT: &str = concat!(
     end
     redis.pcall = redis.call\n",
     include_str!("../../../lock-runtime/src/store/redis/batch.lua"),
+    include_str!("../../../lock-runtime/src/store/redis/helpers.lua"),
     include_str!("../../../lock-runtime/src/store/redis/relay.lua"),
     include_str!("../../../lock-runtime/src/store/redis/queue.lua"),
     include_str!("../../../lock-runtime/src/store/redis/contended.lua"),

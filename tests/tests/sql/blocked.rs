@@ -95,6 +95,20 @@ async fn connecting_outwaits_a_locked_file(db: Db) {
     take(&locks, "key").await;
 }
 
+/// The number that a query gives on MySQL, with what open transactions have written.
+async fn uncommitted(db: &Db, query: &str) -> usize {
+    let level = "SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED";
+    db.number(&format!("{level}; {query}")).await
+}
+
+/// Runs a batch until its transaction has changed the query's number, and leaves it unanswered.
+async fn poll_until_changed(batch: &mut (impl Future + Unpin), db: &Db, query: &str, from: usize) {
+    while uncommitted(db, query).await == from {
+        assert!(poll!(&mut *batch).is_pending());
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
 on!(a_client_frozen_after_a_failed_script_is_hung_up_on: mysql);
 async fn a_client_frozen_after_a_failed_script_is_hung_up_on(db: Db) {
     let (frozen, other) = (Bare::open(&db.url).await, Bare::open(&db.url).await);
@@ -104,12 +118,8 @@ async fn a_client_frozen_after_a_failed_script_is_hung_up_on(db: Db) {
     // Row `a` is written before the script fails on `b`.
     let batch = [frozen.request("a", 0, ask), frozen.request("b", 1, ask)];
     let mut unread = frozen.store.execute(&batch);
-    let written = "SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED;
-                   SELECT count(*) FROM lock_leases WHERE lock_key = 'a'";
-    while db.number(written).await == 0 {
-        assert!(poll!(&mut unread).is_pending());
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
+    let written = "SELECT count(*) FROM lock_leases WHERE lock_key = 'a'";
+    poll_until_changed(&mut unread, &db, written, 0).await;
     let started = Instant::now();
     eventually("it is granted", async || {
         other.ask_all(&["a"], ask).await[0].is_ok()
@@ -124,18 +134,14 @@ async fn a_client_frozen_after_one_failed_append_frees_its_counter(db: Db) {
     let ask = acquire(Mode::Shared, HOUR);
     other.ask("b", ask).await;
     let _outsider = lock_row_b(&db).await;
-    let raised = "SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED;
-                  SELECT sum(counter) FROM lock_leases_tokens";
-    let before = db.number(raised).await;
+    let raised = "SELECT sum(counter) FROM lock_leases_tokens";
+    let before = uncommitted(&db, raised).await;
     let batch = [frozen.request("b", 0, ask)];
     let mut unread = frozen.store.execute(&batch);
-    while db.number(raised).await == before {
-        assert!(poll!(&mut unread).is_pending());
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
+    poll_until_changed(&mut unread, &db, raised, before).await;
     let started = Instant::now();
     eventually("the counter is rolled back", async || {
-        db.number(raised).await == before
+        uncommitted(&db, raised).await == before
     })
     .await;
     assert!(started.elapsed() < Duration::from_secs(12));

@@ -10,11 +10,11 @@ use std::task::{Context, Poll};
 
 use hashbrown::HashSet;
 
-use super::flight::{Flight, Progress};
+use super::flight::{Flight, Progress, is_renewal};
 use super::muster::Muster;
 use super::vigil::Awaited;
 use crate::clock::Moment;
-use crate::store::{Operation, Request, Store};
+use crate::store::{Request, Store};
 
 const LARGEST_BATCH: usize = 512;
 /// Half of a smaller crowd is not worth a round trip.
@@ -170,10 +170,6 @@ impl Partition {
         }
         Some(batch.into())
     }
-}
-
-fn is_renewal(request: &Request) -> bool {
-    matches!(request.operation, Operation::Renew { .. })
 }
 
 #[cfg(test)]

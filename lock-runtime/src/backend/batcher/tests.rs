@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::*;
 use crate::clock::Nanos;
-use crate::store::{ClientId, MemoryStore, Owner};
+use crate::store::{ClientId, MemoryStore, Operation, Owner};
 
 const ROUND_TRIP: u64 = 200;
 const RENEW: Operation = Operation::Renew {
