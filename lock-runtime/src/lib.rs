@@ -18,14 +18,15 @@
 #![warn(missing_docs)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-mod backend;
+mod backoff;
+mod call;
+mod client;
 mod clock;
 mod duration;
+mod engine;
 mod error;
-mod lock;
-mod locks;
+mod log;
 mod observe;
-mod reactor;
 pub mod store;
 pub mod update;
 
@@ -112,9 +113,9 @@ pub use lock_macros::Versioned;
 #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
 pub use sqlx;
 
+pub use crate::call::{Guard, Lease, LockRequest, OnLost};
+pub use crate::client::{Locks, LocksBuilder};
 pub use crate::error::LockError;
-pub use crate::lock::{Guard, Lease, LockRequest, OnLost};
-pub use crate::locks::{Locks, LocksBuilder};
 pub use crate::store::MemoryStore;
 #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
 pub use crate::update::Versioned;

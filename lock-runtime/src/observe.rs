@@ -112,16 +112,13 @@ impl Watch {
 }
 
 /// Reports a lease that ended while its hold went on.
-pub(crate) fn loss(site: Site, backend: &Arc<str>, key: &str, cause: &str) {
-    tracing::warn!(
-        site.function,
-        backend = &**backend,
-        key,
-        cause,
-        "lease lost"
-    );
-    #[cfg(feature = "metrics")]
-    metrics::counter!("lock_lost_total", timer::labels(site, backend)).increment(1);
+pub(crate) fn loss(site: Site, backend: &Arc<str>, key: &str, cause: &'static str) {
+    let (backend, key) = (Arc::clone(backend), key.to_owned());
+    crate::log::defer(move || {
+        tracing::warn!(site.function, backend = &*backend, key, cause, "lease lost");
+        #[cfg(feature = "metrics")]
+        metrics::counter!("lock_lost_total", timer::labels(site, &backend)).increment(1);
+    });
 }
 
 #[cfg(feature = "metrics")]

@@ -69,3 +69,13 @@ pub enum UpdateError {
         source: Option<sqlx::Error>,
     },
 }
+
+impl UpdateError {
+    pub(super) fn database(reason: impl ToString) -> Self {
+        Self::Database {
+            reason: reason.to_string(),
+            #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
+            source: None,
+        }
+    }
+}

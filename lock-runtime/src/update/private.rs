@@ -6,7 +6,7 @@ pub use super::sql::{Bind, Column, Role, Table};
 
 /// Runs the update of a plain function.
 pub fn block_on<F: Future>(update: F) -> F::Output {
-    crate::reactor::block_on(update)
+    crate::engine::block_on(update)
 }
 
 #[diagnostic::on_unimplemented(

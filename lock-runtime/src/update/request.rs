@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::attempt::{NoDatabase, Session, Target};
 use super::retry::{Attempts, Limits};
 use super::{UpdateError, nesting, observe};
-use crate::locks::turns;
+use crate::client::turns;
 use crate::observe::{Origin, Site};
 use crate::{LockRequest, OnLost};
 

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use super::attempt::{Attempt, Failure, Session, Target};
 use super::{UpdateError, observe};
-use crate::lock::is_any_lost;
+use crate::call::is_any_lost;
+use crate::engine::IoThread;
 use crate::observe::Site;
-use crate::reactor;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 
@@ -106,7 +106,10 @@ impl<DB: Target> Attempts<DB> {
         };
         let pause = longest.mul_f64(fastrand::f64());
         observe::retry(self.site, pause);
-        reactor::sleep(pause).await;
+        IoThread::get()
+            .map_err(UpdateError::database)?
+            .sleep(pause)
+            .await;
         Ok(())
     }
 }

@@ -13,8 +13,8 @@ use tokio::time::{sleep, timeout};
 use super::SqlDatabase;
 use super::database::Class;
 use super::link::Link;
-use crate::lock::{KeptHolds, commit_refused, is_any_lost, keep_holds};
-use crate::reactor;
+use crate::call::{KeptHolds, commit_refused, is_any_lost, keep_holds};
+use crate::engine::IoThread;
 use crate::update::UpdateError;
 use crate::update::attempt::Failure;
 
@@ -24,7 +24,7 @@ const COMMIT_TIMEOUT: Duration = Duration::from_secs(30);
 /// The answer is still worth a short wait when the lock has gone.
 const GRACE_AFTER_LOSS: Duration = Duration::from_secs(1);
 
-struct InFlight(Option<(BoxFuture<'static, Answer>, KeptHolds)>);
+struct InFlight(Option<(BoxFuture<'static, Answer>, KeptHolds)>, IoThread);
 
 #[derive(Debug)]
 enum Answer {
@@ -55,6 +55,7 @@ pub(super) async fn commit<DB: SqlDatabase>(
         return Err(Failure::Conflict(reason.to_owned()));
     }
 
+    let io = IoThread::get().map_err(|error| Failure::Final(UpdateError::database(error)))?;
     let answer = Box::pin(async move {
         match link.commit().await {
             Ok(()) => Answer::Committed,
@@ -65,7 +66,7 @@ pub(super) async fn commit<DB: SqlDatabase>(
             Err(error) => Answer::Missing(error.to_string()),
         }
     });
-    let mut in_flight = InFlight(None);
+    let mut in_flight = InFlight(None, io);
     let (answer, holds) = in_flight.0.insert((answer, keep_holds(stacked)));
     let answer = tokio::select! {
         biased;
@@ -104,7 +105,7 @@ fn is_refusal<DB: SqlDatabase>(error: &sqlx::Error) -> bool {
 impl Drop for InFlight {
     fn drop(&mut self) {
         if let Some((answer, holds)) = self.0.take() {
-            reactor::handle().spawn(async move {
+            self.1.detach(async move {
                 let answer = in_time(answer).await;
                 tracing::debug!(?answer, "the commit of a cancelled update ended");
                 answer.let_go(holds);

@@ -22,16 +22,6 @@ impl Failure {
     }
 }
 
-impl UpdateError {
-    pub(super) fn database(reason: impl ToString) -> Self {
-        let reason = reason.to_string();
-        Self::Database {
-            reason,
-            source: None,
-        }
-    }
-}
-
 /// Lets a body that runs queries of its own use `UpdateError` as its error type.
 impl From<sqlx::Error> for UpdateError {
     fn from(error: sqlx::Error) -> Self {

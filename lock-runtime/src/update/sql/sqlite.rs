@@ -11,7 +11,7 @@ use sqlx::{AssertSqlSafe, SqlSafeStr, Sqlite};
 use super::control::Control;
 use super::database::{Class, Driver, Rules, SqlDatabase};
 use super::link::{Health, Link};
-use crate::reactor;
+use crate::engine::block_on;
 use crate::store::Dialect;
 use crate::update::request::Isolation;
 
@@ -83,7 +83,7 @@ impl Control for Sqlite {
     /// This waits for the connection's own thread, which is idle unless a query was dropped.
     fn guard(link: &mut Link<Self>) -> sqlx::Result<()> {
         link.changes.guard = true;
-        reactor::block_on(async {
+        block_on(async {
             link.connection()
                 .lock_handle()
                 .await?

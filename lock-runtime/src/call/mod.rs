@@ -1,7 +1,6 @@
 //! The caller's side of a lock: from a request, through its hold, to the body's result.
 
 mod acquire;
-mod call;
 #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
 mod commit;
 mod frame;
@@ -11,11 +10,12 @@ mod lease;
 mod options;
 mod reentry;
 mod request;
+mod run;
 mod start;
 
 #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
 pub(crate) use self::commit::{KeptHolds, commit_refused, keep_holds};
-pub(crate) use self::frame::is_any_lost;
+pub(crate) use self::frame::{is_any_lost, is_guarded};
 pub use self::guard::Guard;
 pub use self::lease::Lease;
 pub use self::options::OnLost;

@@ -5,8 +5,8 @@ use std::num::NonZeroU32;
 use compact_str::CompactString;
 use smallvec::SmallVec;
 
-use crate::backend::{Extent, Terms};
 use crate::clock::Nanos;
+use crate::engine::{Extent, Terms};
 use crate::error::Failure;
 use crate::store::Mode;
 

@@ -14,7 +14,7 @@ pub(crate) use self::ambient::TURNS;
 pub(crate) use self::ambient::turns;
 pub use self::builder::LocksBuilder;
 use crate::LockRequest;
-use crate::backend::Backend;
+use crate::engine::Backend;
 use crate::error::Failure;
 use crate::observe::Origin;
 

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::Locks;
-use crate::backend::Claim;
 use crate::clock::Moment;
-use crate::reactor;
+use crate::engine::Claim;
+use crate::engine::block_on;
 use crate::store::STORE_TIMEOUT;
 
 const LOOK_EVERY: Duration = Duration::from_millis(2);
@@ -28,28 +28,30 @@ impl Locks {
     pub async fn shutdown_within(&self, grace: Duration) {
         self.inner.all.iter().for_each(|backend| backend.close());
         let locks = self.clone();
-        reactor::spawn(async move {
-            locks.settle(grace, |_| true).await;
-            locks
-                .inner
-                .all
-                .iter()
-                .for_each(|backend| backend.stop_holders());
-            locks
-                .settle(STORE_TIMEOUT, |claim| claim.intent.stoppable)
-                .await;
-        })
-        .await;
+        self.inner.all[0]
+            .io
+            .spawn(async move {
+                locks.settle(grace, |_| true).await;
+                locks
+                    .inner
+                    .all
+                    .iter()
+                    .for_each(|backend| backend.stop_holders());
+                locks
+                    .settle(STORE_TIMEOUT, |claim| claim.intent.stoppable)
+                    .await;
+            })
+            .await;
     }
 
     /// [`shutdown`](Self::shutdown), for a thread that may block.
     pub fn shutdown_blocking(&self) {
-        reactor::block_on(self.shutdown());
+        block_on(self.shutdown());
     }
 
     /// [`shutdown_within`](Self::shutdown_within), for a thread that may block.
     pub fn shutdown_within_blocking(&self, grace: Duration) {
-        reactor::block_on(self.shutdown_within(grace));
+        block_on(self.shutdown_within(grace));
     }
 
     /// Waits for the awaited holders to end, and for releases to be answered.

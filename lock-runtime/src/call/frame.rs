@@ -110,6 +110,11 @@ pub(super) fn enclosing<T>(look: impl FnOnce(&mut [Box<Frame>]) -> T) -> T {
     })
 }
 
+/// Whether the running code is inside a guarded call's body.
+pub(crate) fn is_guarded() -> bool {
+    enclosing(|frames| !frames.is_empty())
+}
+
 /// Whether an enclosing call has lost a lease that its body must not outlast.
 pub(crate) fn is_any_lost() -> bool {
     enclosing(|frames| {

@@ -220,7 +220,7 @@ impl Grant {
         over.for_each(|claim| fx.announce(claim));
     }
 
-    fn lose(&mut self, cause: &str, fx: &mut Effects) {
+    fn lose(&mut self, cause: &'static str, fx: &mut Effects) {
         self.renewal = Renewal::Lost;
         for claim in &self.holders {
             claim.end_lease();

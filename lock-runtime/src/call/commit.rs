@@ -8,8 +8,7 @@ use futures_util::future::select_all;
 use super::hold::Hold;
 use super::reentry::Passage;
 use super::{Lease, OnLost, frame};
-use crate::locks::TURNS;
-use crate::reactor;
+use crate::client::TURNS;
 
 /// Keeps the enclosing holds from being released, and sibling calls out, even if their callers are
 /// cancelled. Unless the commit is [settled](Self::settle), their leases are then left to run out.
@@ -57,8 +56,8 @@ impl Drop for KeptHolds {
             }
             hold.lease.claims.iter().for_each(|claim| claim.unsettle());
             if let Some(passages) = passages {
-                let lease_ends = reactor::sleep(hold.lease.remaining());
-                reactor::handle().spawn(lease_ends.map(|()| drop(passages)));
+                let lease_ends = hold.backend.io.sleep(hold.lease.remaining());
+                hold.backend.io.detach(lease_ends.map(|()| drop(passages)));
             }
         }
     }

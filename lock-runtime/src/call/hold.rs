@@ -7,8 +7,8 @@ use std::task::{Poll, ready};
 use super::Lease;
 use super::lease::Claims;
 use crate::LockError;
-use crate::backend::{Backend, Claim, Ending};
 use crate::clock::Moment;
+use crate::engine::{Backend, Claim, Ending};
 use crate::error::Failure;
 
 /// Claims that wait or hold. Dropping it leaves the queue or releases, in the background, which is

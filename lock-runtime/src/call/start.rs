@@ -7,13 +7,13 @@ use futures_util::future::BoxFuture;
 use tokio::task::coop;
 
 use super::acquire::Plan;
-use super::call::Call;
 use super::hold::Hold;
 use super::reentry::{self, Loan, Passage};
+use super::run::Call;
 use super::{LockRequest, OnLost};
 use crate::LockError;
-use crate::backend::Ending;
 use crate::clock::Moment;
+use crate::engine::Ending;
 
 /// Whether the caller's thread stands still while it waits.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -11,10 +11,10 @@ use super::acquire::Plan;
 use super::frame::{self, Frame};
 use super::hold::Hold;
 use super::options::Keys;
+use crate::LockError;
 use crate::clock::Moment;
 use crate::error::Failure;
 use crate::store::Mode;
-use crate::{LockError, reactor};
 
 /// The part of a request that enclosing calls already hold.
 pub(super) struct Loan {
@@ -129,7 +129,10 @@ impl Loan {
                     let reason = "a plain function cannot wait for an async call in its own task";
                     return Failure::Deadlock(reason.to_owned());
                 }
-                reactor::sleep(plan.intent.deadline - Moment::now()).await;
+                plan.backend
+                    .io
+                    .sleep(plan.intent.deadline - Moment::now())
+                    .await;
                 Failure::Busy
             };
             tokio::select! {

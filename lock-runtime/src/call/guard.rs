@@ -6,17 +6,21 @@ use std::pin::pin;
 use std::time::Duration;
 
 use super::acquire::Plan;
-use super::call::Call;
 use super::hold::Hold;
+use super::run::Call;
 use super::{Lease, reentry};
-use crate::backend::Ending;
+use crate::LockError;
+use crate::backoff::Backoff;
 use crate::clock::Moment;
+use crate::engine::Ending;
+use crate::engine::block_on;
 use crate::error::Failure;
 use crate::observe::Watch;
-use crate::{LockError, reactor};
 
-const FIRST_RECHECK: Duration = Duration::from_millis(4);
-const LONGEST_RECHECK: Duration = Duration::from_millis(250);
+const RECHECK: Backoff = Backoff {
+    first: Duration::from_millis(4),
+    longest: Duration::from_millis(250),
+};
 
 /// A held lock. It derefs to its [`Lease`].
 ///
@@ -53,7 +57,7 @@ impl Guard {
 
     /// [`release`](Self::release), for a thread that may block.
     pub fn release_blocking(self) -> Result<(), LockError> {
-        reactor::block_on(self.release())
+        block_on(self.release())
     }
 
     fn new(mut hold: Hold, watch: Watch) -> Self {
@@ -73,7 +77,7 @@ impl Guard {
         mut condition: impl FnMut() -> F,
     ) -> Result<Self, LockError> {
         reentry::check_guard(plan)?;
-        let mut pause = FIRST_RECHECK;
+        let (mut failures, mut jitter) = (0u32, fastrand::Rng::new());
         loop {
             // The hold stays unused, so being cancelled in the condition leaves no minimum hold.
             let mut call = Call::new(plan, plan.acquire_all().await?);
@@ -91,8 +95,9 @@ impl Guard {
             if left.is_zero() {
                 return Err(met.err().unwrap_or_else(|| plan.error(Failure::Busy)));
             }
-            reactor::sleep(left.min(pause.mul_f64(0.5 + fastrand::f64() / 2.0))).await;
-            pause = LONGEST_RECHECK.min(pause * 2);
+            failures = failures.saturating_add(1);
+            let pause = RECHECK.pause(failures, &mut jitter);
+            plan.backend.io.sleep(left.min(pause)).await;
             plan.started = Moment::now();
         }
     }

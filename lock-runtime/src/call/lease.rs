@@ -8,8 +8,8 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use smallvec::SmallVec;
 
-use crate::backend::Claim;
 use crate::clock::Moment;
+use crate::engine::Claim;
 use crate::store::Mode;
 
 pub(super) type Claims = SmallVec<[Arc<Claim>; 1]>;

@@ -1,10 +1,10 @@
 //! Looking at a store's locks, and ending one, from outside.
 
 use super::Locks;
+use crate::LockError;
+use crate::call::{check_key, excerpt};
 use crate::error::Failure;
-use crate::lock::{check_key, excerpt};
 use crate::store::{LockInfo, STORE_TIMEOUT, within};
-use crate::{LockError, reactor};
 
 impl Locks {
     /// Lists the keys that start with `prefix` and are held or awaited, by any process, in byte
@@ -13,7 +13,10 @@ impl Locks {
         let error = |failure: Failure| failure.at("", backend);
         let backend = self.backend(Some(backend)).map_err(error)?;
         let (store, prefix) = (backend.store(), [backend.namespace(), prefix].concat());
-        let listing = reactor::spawn(async move { store.list(&prefix).await }).await;
+        let listing = backend
+            .io
+            .spawn(async move { store.list(&prefix).await })
+            .await;
         let mut locks = listing.map_err(Failure::Store).map_err(error)?;
         for lock in &mut locks {
             if let Some(name) = lock.key.strip_prefix(backend.namespace()) {
@@ -33,8 +36,9 @@ impl Locks {
         let backend = self.backend(Some(backend)).map_err(error)?;
         check_key(key).map_err(error)?;
         let (store, key) = (backend.store(), [backend.namespace(), key].concat());
-        let revoked =
-            reactor::spawn(async move { within(STORE_TIMEOUT, store.revoke(&key)).await? });
+        let revoked = backend
+            .io
+            .spawn(async move { within(STORE_TIMEOUT, store.revoke(&key)).await? });
         revoked.await.map_err(Failure::Store).map_err(error)
     }
 }

@@ -12,11 +12,12 @@ use compact_str::{CompactString, format_compact};
 use super::acquire::Plan;
 use super::options::{Keys, MOST_KEYS, Options, canonical, excerpt};
 use super::start::{Caller, Start};
-use super::{Guard, Lease, OnLost, frame};
-use crate::backend::Intent;
+use super::{Guard, Lease, OnLost};
 use crate::clock::Moment;
+use crate::engine::Intent;
+use crate::engine::block_on;
 use crate::observe::Origin;
-use crate::{LockError, Locks, reactor};
+use crate::{LockError, Locks};
 
 /// A lock with its options, from [`Locks::lock`] or [`Locks::lock_all`].
 ///
@@ -143,7 +144,7 @@ impl LockRequest {
 
     /// [`acquire`](Self::acquire), for a thread that may block.
     pub fn acquire_blocking(self) -> Result<Guard, LockError> {
-        reactor::block_on(self.acquire())
+        block_on(self.acquire())
     }
 
     /// Returns a guard that holds the lock with `condition` true.
@@ -201,10 +202,10 @@ impl LockRequest {
     /// cannot be stopped: if the lease ends first, the call returns [`LockError::Lost`] afterwards.
     pub fn run_blocking<T>(self, body: impl FnOnce(&Lease) -> T) -> Result<T, LockError> {
         let mut start = Start::Asked(self);
-        reactor::block_on(poll_fn(|cx| start.poll(Caller::Blocking, cx)))?;
+        block_on(poll_fn(|cx| start.poll(Caller::Blocking, cx)))?;
         let call = start.call();
         let outcome = call.run_blocking(body);
-        reactor::block_on(call.end(outcome.as_ref().err()));
+        block_on(call.end(outcome.as_ref().err()));
         outcome
     }
 
@@ -238,7 +239,7 @@ impl LockRequest {
             origin: *origin,
             deadline: started + options.wait(),
             stoppable,
-            nested: frame::enclosing(|frames| !frames.is_empty()),
+            nested: super::is_guarded(),
         };
         Ok(Plan {
             backend,

@@ -8,11 +8,12 @@ use futures_util::future::try_join_all;
 
 use super::Locks;
 use super::ambient::INSTALLED;
-use crate::backend::Backend;
+use crate::LockError;
+use crate::engine::block_on;
+use crate::engine::{Backend, IoThread};
 use crate::error::Failure;
 use crate::store::open::open;
 use crate::store::{Client, Store, StoreError, StoreUrl, within};
-use crate::{LockError, reactor};
 
 const DEFAULT_NAMESPACE: &str = "lock:";
 const LONGEST_NAMESPACE: usize = 256;
@@ -68,19 +69,21 @@ impl LocksBuilder {
     /// for a server that is out of reach, refuses the login or is unfit to keep locks.
     pub async fn connect(self) -> Result<Locks, LockError> {
         let default = self.check()?;
+        let io = IoThread::get()
+            .map_err(|error| Failure::Store(StoreError::unavailable(error)).at("", ""))?;
         let namespace = self
             .namespace
             .unwrap_or_else(|| DEFAULT_NAMESPACE.to_owned());
         let connections = self.backends.into_iter().map(|(name, source)| {
             let namespace = namespace.clone();
             async move {
-                within(CONNECT_TIMEOUT, source.connect(&name, namespace))
+                within(CONNECT_TIMEOUT, source.connect(io, &name, namespace))
                     .await
                     .flatten()
                     .map_err(|error| Failure::Store(error).at("", &name))
             }
         });
-        let backends = reactor::spawn(try_join_all(connections)).await?;
+        let backends = io.spawn(try_join_all(connections)).await?;
         Ok(Locks::new(backends, default))
     }
 
@@ -103,12 +106,12 @@ impl LocksBuilder {
 
     /// [`connect`](Self::connect), for a thread that may block.
     pub fn connect_blocking(self) -> Result<Locks, LockError> {
-        reactor::block_on(self.connect())
+        block_on(self.connect())
     }
 
     /// [`install`](Self::install), for a thread that may block.
     pub fn install_blocking(self) -> Result<Locks, LockError> {
-        reactor::block_on(self.install())
+        block_on(self.install())
     }
 
     fn names(&self) -> Vec<&str> {
@@ -149,7 +152,12 @@ impl LocksBuilder {
 }
 
 impl Source {
-    async fn connect(self, name: &str, namespace: String) -> Result<Arc<Backend>, StoreError> {
+    async fn connect(
+        self,
+        io: IoThread,
+        name: &str,
+        namespace: String,
+    ) -> Result<Arc<Backend>, StoreError> {
         let new_client = |namespace: String| match namespace.len() {
             ..=LONGEST_NAMESPACE => Ok(Client::new(&namespace)),
             _ => Err(StoreError::misconfigured(
@@ -168,7 +176,7 @@ impl Source {
                 (store, client, signals)
             }
         };
-        Ok(Backend::start(name, store, client, signals))
+        Ok(Backend::start(io, name, store, client, signals))
     }
 }
 

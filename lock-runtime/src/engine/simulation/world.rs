@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 
-use crate::backend::effects::Effects;
-use crate::backend::table::Table;
-use crate::backend::{Claim, Ending, Intent, Terms};
 use crate::clock::Moment;
+use crate::engine::effects::Effects;
+use crate::engine::table::Table;
+use crate::engine::{Claim, Ending, Intent, Terms};
 use crate::observe::Origin;
 use crate::store::{
     Answer, ClientId, Mode, Owner, Queue, Reply, Request, STORE_TIMEOUT, StoreError, StoreToken,

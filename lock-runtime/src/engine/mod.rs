@@ -18,6 +18,7 @@ mod driver;
 mod effects;
 mod flight;
 mod grant;
+mod io;
 mod line;
 mod lines;
 mod muster;
@@ -38,23 +39,25 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 pub(crate) use self::claim::{Claim, Intent};
 use self::effects::Effects;
+pub(crate) use self::io::thread::{IoThread, block_on};
 pub(crate) use self::line::Ending;
 use self::shared::Shared;
 use self::table::Table;
 pub(crate) use self::terms::{Extent, Terms};
 use crate::clock::Moment;
-use crate::reactor;
 use crate::store::{Client, Owner, Signal, Store};
 
 /// Every hold keeps its backend, so the connections stay until the last one is released.
 pub(crate) struct Backend {
     pub name: Arc<str>,
+    pub io: IoThread,
     client: Client,
     shared: Arc<Shared>,
 }
 
 impl Backend {
     pub fn start(
+        io: IoThread,
         name: &str,
         store: Arc<dyn Store>,
         client: Client,
@@ -68,9 +71,10 @@ impl Backend {
         let memory = (&*store as &dyn Any).downcast_ref().cloned();
         let table = Table::new(Effects::new(Arc::clone(&name), first_owner, memory));
         let shared = Arc::new(Shared::new(store, table));
-        reactor::handle().spawn(driver::drive(Arc::clone(&shared), signals));
+        io.detach(driver::drive(Arc::clone(&shared), signals));
         Arc::new(Self {
             name,
+            io,
             client,
             shared,
         })

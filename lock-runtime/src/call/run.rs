@@ -12,8 +12,8 @@ use super::acquire::Plan;
 use super::frame::{self, Frame};
 use super::hold::Hold;
 use crate::LockError;
-use crate::backend::{Claim, Ending};
 use crate::clock::Moment;
+use crate::engine::{Claim, Ending};
 use crate::error::Failure;
 use crate::observe::Watch;
 

@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use super::Locks;
-use crate::backend::Backend;
+use crate::engine::Backend;
 use crate::error::Failure;
 use crate::store::{Client, MemoryStore};
 
@@ -56,7 +56,16 @@ pub(crate) fn turns() -> &'static Locks {
     static LOCKS: LazyLock<Locks> = LazyLock::new(|| {
         let (client, signals) = Client::new("");
         let store = Arc::new(MemoryStore::new());
-        Locks::new(vec![Backend::start(TURNS, store, client, signals)], Some(0))
+        Locks::new(
+            vec![Backend::start(
+                crate::engine::IoThread::get().unwrap(),
+                TURNS,
+                store,
+                client,
+                signals,
+            )],
+            Some(0),
+        )
     });
     &LOCKS
 }

@@ -1,0 +1,3 @@
+//! The engine's contact with the world.
+
+pub(super) mod thread;

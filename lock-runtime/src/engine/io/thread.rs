@@ -1,0 +1,89 @@
+//! The one thread on which connections, timers and renewals run.
+//!
+//! Callers may have several runtimes, none, or a blocked one, so nothing that a held lock needs
+//! lives on theirs. Code that runs here logs through [`log::defer`].
+
+use std::sync::{OnceLock, mpsc};
+use std::time::Duration;
+use std::{io, thread};
+
+use parking_lot::Mutex;
+use tokio::runtime::{Builder, Handle};
+use tokio::time::Sleep;
+
+use crate::log;
+
+/// Proof that the I/O thread runs. Once started, it never stops.
+#[derive(Clone, Copy)]
+pub(crate) struct IoThread(&'static Handle);
+
+impl IoThread {
+    /// Starts the thread at first use. After a failure, the next call tries again.
+    pub fn get() -> io::Result<Self> {
+        static HANDLE: OnceLock<Handle> = OnceLock::new();
+        static STARTING: Mutex<()> = Mutex::new(());
+        if let Some(handle) = HANDLE.get() {
+            return Ok(Self(handle));
+        }
+        let _alone = STARTING.lock();
+        let handle = HANDLE
+            .get()
+            .cloned()
+            .map_or_else(start, Ok)
+            .map_err(|error| {
+                io::Error::new(
+                    error.kind(),
+                    format!("cannot start the I/O thread: {error}"),
+                )
+            })?;
+        Ok(Self(HANDLE.get_or_init(|| handle)))
+    }
+
+    /// Starts `work` on the thread, and does not wait for it.
+    pub fn detach(self, work: impl Future<Output = ()> + Send + 'static) {
+        self.0.spawn(work);
+    }
+
+    /// Starts `work` on the thread. It goes on even if the returned future is dropped.
+    pub fn spawn<F>(self, work: F) -> impl Future<Output = F::Output>
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        let task = self.0.spawn(work);
+        async {
+            // The runtime never stops and nobody aborts the task, so only a panic can end it early.
+            task.await
+                .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+        }
+    }
+
+    /// A timer that any executor can poll.
+    pub fn sleep(self, length: Duration) -> Sleep {
+        let _context = self.0.enter();
+        tokio::time::sleep(length)
+    }
+}
+
+fn start() -> io::Result<Handle> {
+    log::start()?;
+    let (report, outcome) = mpsc::channel();
+    let run = move || match Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => {
+            let _ = report.send(Ok(runtime.handle().clone()));
+            runtime.block_on(std::future::pending())
+        }
+        Err(error) => drop(report.send(Err(error))),
+    };
+    let thread = thread::Builder::new().name("lock-runtime".to_owned());
+    thread.spawn(run)?;
+    // Tokio panics when it lacks the file descriptors for its signal driver.
+    let panicked = |_| io::Error::other("Tokio panicked, as it does with too many open files");
+    outcome.recv().map_err(panicked)?
+}
+
+/// Parks the calling thread until `work` is done.
+pub(crate) fn block_on<F: Future>(work: F) -> F::Output {
+    // Inside a Tokio task whose budget is spent, a constrained future would wait for a wake-up
+    // from the very scheduler that it blocks.
+    pollster::block_on(tokio::task::coop::unconstrained(work))
+}
