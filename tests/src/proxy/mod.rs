@@ -37,6 +37,8 @@ struct State {
     for_new_links: Condition,
     links: Vec<Weak<Link>>,
     traps: Vec<(Vec<u8>, Fault)>,
+    /// The server that gets new connections, once the address has been moved.
+    moved_to: Option<u16>,
 }
 
 impl Proxy {
@@ -79,6 +81,14 @@ impl Proxy {
         self.shared.routes.rewrite(&mut bytes);
         assert_ne!(bytes, url.as_bytes(), "{url} names none of the servers");
         String::from_utf8(bytes).expect("only digits changed")
+    }
+
+    /// Moves the address to the server on that port, as a changed DNS record or Kubernetes service
+    /// does. New connections go there, and open ones stay with the old server.
+    #[track_caller]
+    pub fn move_to(&self, server: u16) {
+        assert_eq!(self.ports.len(), 1, "the proxy has several addresses");
+        self.state().moved_to = Some(server);
     }
 
     /// Applies a fault to all connections, open and future. After [`Fault::Cut`], new ones are
@@ -174,6 +184,7 @@ async fn accept(listener: std::net::TcpListener, server: u16, shared: Arc<Shared
         let link = Arc::new(Link::new(state.for_new_links));
         state.links.retain(|link| link.strong_count() > 0);
         state.links.push(Arc::downgrade(&link));
+        let server = state.moved_to.unwrap_or(server);
         tokio::spawn(link.serve(client, server, shared.clone()));
     }
 }

@@ -7,9 +7,9 @@ use nix::sys::signal::Signal;
 use nix::unistd::Uid;
 
 use super::server::daemon;
-use super::{Server, Settings, new_database_name};
+use super::{Replicate, Server, Settings, new_database_name};
 use crate::process::try_run;
-use crate::{Folder, Port, run};
+use crate::{Folder, PATIENCE, Port, run};
 
 /// MariaDB, or the MySQL whose `bin/mysqld` is under the folder that `LOCK_TESTS_MYSQL` names.
 /// The user `root` needs no password.
@@ -25,6 +25,11 @@ impl MySql {
 
     /// Starts one with these settings of the `[mysqld]` section.
     pub fn with(settings: Settings) -> Self {
+        Self::launch(settings, mysqld())
+    }
+
+    /// Starts that MySQL server, or else MariaDB.
+    fn launch(settings: Settings, mysqld: Option<PathBuf>) -> Self {
         let (folder, port) = (Folder::new(), Port::free());
         let mut ours = Settings::new()
             .set("datadir", folder.file("data"))
@@ -32,6 +37,7 @@ impl MySql {
             .set("socket", folder.file("socket"))
             .set("bind_address", "127.0.0.1")
             .set("port", &port)
+            .set("server_id", &port)
             .set("loose_mysqlx", "OFF")
             .set("max_connections", 1000);
         if Uid::effective().is_root() {
@@ -59,7 +65,7 @@ impl MySql {
             command.arg(format!("--defaults-file={file}"));
             command
         };
-        let command = if let Some(mysqld) = mysqld() {
+        let command = if let Some(mysqld) = mysqld {
             run(configured(mysqld.clone()).arg("--initialize-insecure"));
             configured(mysqld)
         } else {
@@ -106,6 +112,58 @@ impl MySql {
     #[track_caller]
     pub fn sql(&self, database: &str, statements: &str) -> String {
         run(&mut client(self.port(), database, statements))
+    }
+}
+
+/// Always MariaDB, since MySQL has other statements for replication. `read_only` does not stop
+/// root, so a test of writes to the replica needs a user of its own.
+impl Replicate for MySql {
+    fn start_node(settings: &Settings) -> Self {
+        let ours = Settings::new()
+            .set("log_bin", "binlog")
+            .set("binlog_format", "ROW");
+        Self::launch(settings.with_defaults(ours), None)
+    }
+
+    fn node_url(&self) -> String {
+        self.url()
+    }
+
+    fn follow(&self, primary: &Self, link: u16) {
+        // The copy names the position in the primary's log from which to go on.
+        let copy = run(Command::new("mariadb-dump")
+            .args(
+                "--no-defaults -h 127.0.0.1 -u root --all-databases --add-drop-database".split(' '),
+            )
+            .args(
+                "--ignore-database=mysql --single-transaction --master-data --hex-blob".split(' '),
+            )
+            .args(["-P", &primary.port().to_string()]));
+        let script = format!(
+            "SET GLOBAL read_only = ON;
+             CHANGE MASTER TO master_host = '127.0.0.1', master_port = {link},
+                 master_user = 'root', master_connect_retry = 1;
+             {copy}
+             START SLAVE;"
+        );
+        let script = self.folder().write("copy.sql", script);
+        self.sql("mysql", &format!("source {script}"));
+    }
+
+    fn catch_up_with(&self, primary: &Self) {
+        let status = primary.sql("mysql", "SHOW MASTER STATUS");
+        let status: Vec<_> = status.split('\t').collect();
+        let (file, position, seconds) = (status[0], status[1], PATIENCE.as_secs());
+        let wait = format!("SELECT MASTER_POS_WAIT('{file}', {position}, {seconds}) >= 0");
+        let caught_up = self.sql("mysql", &wait) == "1";
+        assert!(caught_up, "the replica is behind:\n{}", self.log());
+    }
+
+    fn promote(&self) {
+        self.sql(
+            "mysql",
+            "STOP SLAVE; RESET SLAVE ALL; SET GLOBAL read_only = OFF",
+        );
     }
 }
 

@@ -7,11 +7,12 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 
 use super::server::unprivileged;
-use super::{Server, Settings, new_database_name};
+use super::{Replicate, Server, Settings, new_database_name};
 use crate::process::try_run;
-use crate::{Folder, Port, run};
+use crate::{Folder, Port, run, wait_until};
 
 const ACCESS: &str = "host all postgres 127.0.0.1/32 trust
+host replication postgres 127.0.0.1/32 trust
 host all all 127.0.0.1/32 scram-sha-256
 ";
 
@@ -83,6 +84,41 @@ impl Postgres {
         run(Command::new(program("psql"))
             .args(["-XqAt", "-F", "\t", "-c", statements])
             .arg(self.url_of(database)))
+    }
+}
+
+impl Replicate for Postgres {
+    fn start_node(settings: &Settings) -> Self {
+        let ours = Settings::new()
+            .set("wal_keep_size", "256MB")
+            .set("wal_retrieve_retry_interval", "100ms");
+        Self::with(settings.with_defaults(ours))
+    }
+
+    fn node_url(&self) -> String {
+        self.url()
+    }
+
+    fn follow(&self, _primary: &Self, link: u16) {
+        self.kill();
+        fs::remove_dir_all(self.folder().file("data")).expect("the folder is ours");
+        run(unprivileged(program("pg_basebackup"), self.folder())
+            .args("-D data --write-recovery-conf --checkpoint=fast --no-sync".split(' '))
+            .args(["-d", &url(link, "postgres")]));
+        self.restart();
+    }
+
+    fn catch_up_with(&self, primary: &Self) {
+        // Committing a message also flushes the asynchronous commits before it.
+        let end = primary.sql("postgres", "SELECT pg_logical_emit_message(true, '', '')");
+        let replayed = format!("SELECT pg_last_wal_replay_lsn() >= '{end}'");
+        wait_until("the standby has caught up", || {
+            self.sql("postgres", &replayed) == "t"
+        });
+    }
+
+    fn promote(&self) {
+        assert_eq!(self.sql("postgres", "SELECT pg_promote()"), "t");
     }
 }
 

@@ -46,6 +46,14 @@ impl Settings {
         entry.map(|(_, value)| value)
     }
 
+    /// The same, with `defaults` for what they do not set.
+    pub(super) fn with_defaults(&self, defaults: Self) -> Self {
+        Self {
+            entries: defaults.then(self).entries,
+            ..self.clone()
+        }
+    }
+
     /// Our settings and then the user's, so that theirs count.
     pub(super) fn then(mut self, user: &Self) -> Self {
         self.entries.extend_from_slice(&user.entries);

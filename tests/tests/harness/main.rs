@@ -2,4 +2,5 @@
 
 mod lifetime;
 mod proxy;
+mod replication;
 mod servers;
