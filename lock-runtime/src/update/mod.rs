@@ -10,6 +10,7 @@ mod error;
 mod nesting;
 mod observe;
 pub(crate) mod private;
+mod queue;
 mod request;
 mod retry;
 #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]

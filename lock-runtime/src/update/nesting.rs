@@ -1,33 +1,68 @@
-//! Finds an update that is called inside another's attempt on the same database.
+//! The updates that enclose the running code.
+
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::UpdateError;
+use super::queue::{Key, Turn};
 
-#[derive(Clone, Copy)]
-struct Open {
-    database: u64,
-    function: &'static str,
+/// An update whose body is running.
+#[derive(Clone)]
+pub(super) struct Running {
+    pub function: &'static str,
+    pub database: Option<u64>,
+    pub key: Option<Key>,
+    /// Where inner updates with the same key queue. They cannot wait for this update's turn to end,
+    /// but must still take turns among themselves.
+    pub inner_key: Key,
+    #[cfg_attr(
+        not(any(feature = "sqlite", feature = "postgres", feature = "mysql")),
+        expect(dead_code, reason = "without a commit, it acts only by being dropped")
+    )]
+    pub turn: Option<Arc<Turn>>,
 }
 
 tokio::task_local! {
-    static ENCLOSING: SmallVec<[Open; 2]>;
+    static ENCLOSING: Enclosing;
 }
 
-/// Makes `work` an update of `database`, unless the caller is in one.
-pub(super) fn enter<F: Future>(
-    database: Option<u64>,
-    function: &'static str,
-    work: F,
-) -> Result<impl Future<Output = F::Output>, UpdateError> {
-    let mut enclosing = ENCLOSING.try_get().unwrap_or_default();
-    if let Some(same) = enclosing
-        .iter()
-        .find(|open| Some(open.database) == database)
-    {
-        let outer = same.function;
-        return Err(UpdateError::Nested { function, outer });
+/// Outermost first.
+#[derive(Clone, Default)]
+pub(super) struct Enclosing(SmallVec<[Running; 1]>);
+
+impl Enclosing {
+    pub fn current() -> Self {
+        ENCLOSING.try_get().unwrap_or_default()
     }
-    enclosing.extend(database.map(|database| Open { database, function }));
-    Ok(ENCLOSING.scope(enclosing, work))
+
+    /// Refuses an update inside another on the same database.
+    pub fn admit(&self, function: &'static str, database: Option<u64>) -> Result<(), UpdateError> {
+        let is_the_same = |outer: &&Running| database.is_some() && outer.database == database;
+        match self.0.iter().find(is_the_same) {
+            Some(outer) => Err(UpdateError::Nested {
+                function,
+                outer: outer.function,
+            }),
+            None => Ok(()),
+        }
+    }
+
+    /// The queue in which an update with this key waits.
+    pub fn queue_for(&self, key: Key) -> Key {
+        let nearest = self.0.iter().rfind(|outer| outer.key == Some(key));
+        nearest.map_or(key, |outer| outer.inner_key)
+    }
+
+    /// Runs `work` inside these updates and one more.
+    pub fn enter<F: Future>(mut self, update: Running, work: F) -> impl Future<Output = F::Output> {
+        self.0.push(update);
+        ENCLOSING.scope(self, work)
+    }
+
+    /// Their turns, which last for as long as a clone does.
+    #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
+    pub fn turns(self) -> Vec<Arc<Turn>> {
+        self.0.into_iter().filter_map(|outer| outer.turn).collect()
+    }
 }

@@ -2,27 +2,27 @@
 
 use std::fmt::Display;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::attempt::{NoDatabase, Session, Target};
-use super::retry::{Attempts, Limits};
-use super::{UpdateError, nesting, observe};
-use crate::client::turns;
-use crate::observe::{Origin, Site};
-use crate::{LockRequest, OnLost};
+use super::nesting::{Enclosing, Running};
+use super::queue::{Key, Turn};
+use super::retry::{Attempts, Limits, sleep};
+use super::{UpdateError, observe};
+use crate::observe::Site;
 
 #[doc(hidden)]
 pub struct Update<DB: Target> {
     pub(super) session: DB::Session,
-    pub(super) terms: Terms,
+    pub(super) options: Options,
 }
 
-pub(super) struct Terms {
+pub(super) struct Options {
     site: &'static Site,
     stacked: usize,
     limits: Limits,
-    /// A hash, so that any text will do as a key. Keys that collide only share their turns.
-    turn: Option<u64>,
+    key: Option<Key>,
 }
 
 #[derive(Clone, Copy)]
@@ -36,15 +36,15 @@ pub enum Isolation {
 impl Update<NoDatabase> {
     /// `stacked` counts the lock attributes on the same function.
     pub fn new(site: &'static Site, stacked: usize) -> Self {
-        let terms = Terms {
+        let options = Options {
             site,
             stacked,
             limits: Limits::default(),
-            turn: None,
+            key: None,
         };
         Self {
             session: NoDatabase,
-            terms,
+            options,
         }
     }
 
@@ -64,19 +64,19 @@ pub trait NoDriver {}
 impl<DB: Target> Update<DB> {
     /// The first attempt is made whatever the count.
     pub fn attempts(mut self, count: impl TryInto<i128>) -> Self {
-        self.terms.limits.attempts = count.try_into().unwrap_or(i128::MAX);
+        self.options.limits.attempts = count.try_into().unwrap_or(i128::MAX);
         self
     }
 
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.terms.limits.timeout = timeout;
+        self.options.limits.timeout = timeout;
         self
     }
 
     pub fn key(mut self, key: impl Display) -> Self {
         let mut hasher = DefaultHasher::new();
         key.to_string().hash(&mut hasher);
-        self.terms.turn = Some(hasher.finish());
+        self.options.key = Some(Key(hasher.finish()));
         self
     }
 
@@ -89,35 +89,43 @@ impl<DB: Target> Update<DB> {
     where
         F: Future<Output = Result<T, UpdateError>>,
     {
-        let Terms {
+        let Options {
             site,
             stacked,
             limits,
-            turn,
-        } = self.terms;
+            key,
+        } = self.options;
         let database = self.session.database();
-        let stacked = stacked + usize::from(turn.is_some());
+        let enclosing = Enclosing::current();
+        enclosing.admit(site.function, database)?;
         let attempts = Attempts::new(self.session, *site, stacked, limits);
-        // Each wrapper, here and in a lock around this, would hold another copy of the future.
-        let work = Box::pin(retry_loop(attempts));
-        let work = nesting::enter(database, site.function, work)?;
-        let Some(turn) = turn else {
-            return work.await;
+        let turn = match key {
+            Some(key) => Some(take_turn(enclosing.queue_for(key), *site, limits.timeout).await?),
+            None => None,
         };
-
-        // A turn only saves collisions, so nothing is stopped for its sake.
-        let turn = LockRequest::new(Origin::Attribute(site), [turn]).locks(turns());
-        let turn = turn.wait(limits.timeout).on_lost(OnLost::Finish);
-        Box::pin(turn.run(work)).await.unwrap_or_else(|_| {
-            let reason = format!(
-                "other callers with the same key kept their turns for {:?}",
-                limits.timeout
-            );
-            observe::gave_up(*site, 0, &reason);
-            Err(UpdateError::Conflict {
-                attempts: 0,
-                reason,
-            })
-        })
+        let update = Running {
+            function: site.function,
+            database,
+            key,
+            inner_key: Key(fastrand::u64(..)),
+            turn: turn.map(Arc::new),
+        };
+        // Boxed, or each wrapper, here and in a lock around this, would hold a copy of the future.
+        let work = Box::pin(retry_loop(attempts));
+        enclosing.enter(update, work).await
     }
+}
+
+async fn take_turn(key: Key, site: Site, timeout: Duration) -> Result<Turn, UpdateError> {
+    tokio::select! {
+        biased;
+        turn = tokio::task::coop::unconstrained(Turn::take(key)) => return Ok(turn),
+        slept = sleep(timeout) => slept?,
+    }
+    let reason = format!("other callers with the same key kept their turns for {timeout:?}");
+    observe::gave_up(site, 0, &reason);
+    Err(UpdateError::Conflict {
+        attempts: 0,
+        reason,
+    })
 }

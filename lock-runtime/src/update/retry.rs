@@ -4,14 +4,16 @@ use std::time::{Duration, Instant};
 
 use super::attempt::{Attempt, Failure, Session, Target};
 use super::{UpdateError, observe};
+use crate::backoff::Backoff;
 use crate::call::is_any_lost;
 use crate::engine::IoThread;
 use crate::observe::Site;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(1);
-
-/// Low, so that a caller who has lost often still tries about as often as a new one.
-const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+const BACKOFF: Backoff = Backoff {
+    first: Duration::from_millis(1),
+    // Low, so that a caller who has lost often still tries about as often as a new one.
+    longest: Duration::from_millis(50),
+};
 
 #[derive(Clone, Copy)]
 pub(super) struct Limits {
@@ -29,12 +31,11 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// The longest pause before the next attempt, if there may be one.
+    /// The pause before the next attempt, if there may be one.
     fn pause_after(self, attempts: u32, elapsed: Duration) -> Option<Duration> {
         let left = self.timeout.saturating_sub(elapsed);
-        let pause = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(attempts - 1));
         let may_go_on = i128::from(attempts) < self.attempts && !left.is_zero();
-        may_go_on.then(|| pause.min(LONGEST_PAUSE).min(left))
+        may_go_on.then(|| BACKOFF.pause(attempts, &mut fastrand::Rng::new()).min(left))
     }
 }
 
@@ -98,32 +99,27 @@ impl<DB: Target> Attempts<DB> {
             Failure::Final(error) => return Err(error),
         };
         observe::conflict(self.site, attempts, &reason);
-        let longest = self.limits.pause_after(attempts, self.started.elapsed());
+        let pause = self.limits.pause_after(attempts, self.started.elapsed());
         // A plain function around this cannot be cancelled, but need not go on without its lock.
-        let Some(longest) = longest.filter(|_| !is_any_lost()) else {
+        let Some(pause) = pause.filter(|_| !is_any_lost()) else {
             observe::gave_up(self.site, attempts, &reason);
             return Err(UpdateError::Conflict { attempts, reason });
         };
-        let pause = longest.mul_f64(fastrand::f64());
         observe::retry(self.site, pause);
-        IoThread::get()
-            .map_err(UpdateError::database)?
-            .sleep(pause)
-            .await;
-        Ok(())
+        sleep(pause).await
     }
+}
+
+/// A pause on any executor, since an update without a database needs no Tokio runtime.
+pub(super) async fn sleep(length: Duration) -> Result<(), UpdateError> {
+    let io = IoThread::get().map_err(UpdateError::database)?;
+    io.sleep(length).await;
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn pauses_double_up_to_a_cap() {
-        let pause = |attempts| Limits::default().pause_after(attempts, Duration::ZERO);
-        let millis = [1, 2, 6, 7, 1_000_000].map(|attempts| pause(attempts).unwrap().as_millis());
-        assert_eq!(millis, [1, 2, 32, 50, 50]);
-    }
 
     #[test]
     fn either_limit_ends_the_retries() {

@@ -144,3 +144,23 @@ async fn a_turn_takes_any_key_and_is_awaited_until_the_timeout() {
         first.await.unwrap();
     }
 }
+
+#[tokio::test]
+async fn inner_updates_with_the_same_key_enter_and_take_turns() {
+    #[optimistic_update(key = "nested")]
+    async fn outer(cell: &AtomicU64) -> Result<(), UpdateError> {
+        tokio::try_join!(inner(cell), inner(cell)).map(drop)
+    }
+
+    #[optimistic_update(key = "nested")]
+    async fn inner(cell: &AtomicU64) -> Result<(), UpdateError> {
+        let seen = cell.load(SeqCst);
+        tokio::task::yield_now().await;
+        cell.store(seen + 1, SeqCst);
+        Ok(())
+    }
+
+    let cell = AtomicU64::new(0);
+    tokio::try_join!(outer(&cell), outer(&cell)).unwrap();
+    assert_eq!(cell.into_inner(), 4);
+}

@@ -1,13 +1,15 @@
 //! A `COMMIT` that outlives its caller.
 //!
 //! The locks around an update must not be released while its commit may still take effect, or the
-//! next holder would read what came before it. So the commit carries the holds, and if its caller
-//! is cancelled, it moves to our own thread with them. Until then it costs no task. If no answer
-//! comes, their leases are left to run out.
+//! next holder would read what came before it. So the commit keeps their holds. If its caller is
+//! cancelled, a task finishes the commit, and the I/O thread keeps the holds until the answer comes.
+//! If none comes, their leases are left to run out.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 
 use super::SqlDatabase;
@@ -17,6 +19,8 @@ use crate::call::{KeptHolds, commit_refused, is_any_lost, keep_holds};
 use crate::engine::IoThread;
 use crate::update::UpdateError;
 use crate::update::attempt::Failure;
+use crate::update::nesting::Enclosing;
+use crate::update::queue::Turn;
 
 /// Without a limit, a dead link would keep a renewed lock for ever.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -24,7 +28,13 @@ const COMMIT_TIMEOUT: Duration = Duration::from_secs(30);
 /// The answer is still worth a short wait when the lock has gone.
 const GRACE_AFTER_LOSS: Duration = Duration::from_secs(1);
 
-struct InFlight(Option<(BoxFuture<'static, Answer>, KeptHolds)>, IoThread);
+struct InFlight {
+    /// `None` once the caller has the answer.
+    pending: Option<(BoxFuture<'static, Answer>, KeptHolds)>,
+    turns: Vec<Arc<Turn>>,
+    runtime: Handle,
+    io: IoThread,
+}
 
 #[derive(Debug)]
 enum Answer {
@@ -66,8 +76,13 @@ pub(super) async fn commit<DB: SqlDatabase>(
             Err(error) => Answer::Missing(error.to_string()),
         }
     });
-    let mut in_flight = InFlight(None, io);
-    let (answer, holds) = in_flight.0.insert((answer, keep_holds(stacked)));
+    let mut in_flight = InFlight {
+        pending: None,
+        turns: Enclosing::current().turns(),
+        runtime: Handle::current(),
+        io,
+    };
+    let (answer, holds) = in_flight.pending.insert((answer, keep_holds(stacked)));
     let answer = tokio::select! {
         biased;
         answer = in_time(answer) => answer,
@@ -75,7 +90,7 @@ pub(super) async fn commit<DB: SqlDatabase>(
             Answer::Missing("the lock's lease ended before the answer came".to_owned())
         }
     };
-    if let Some((_, holds)) = in_flight.0.take() {
+    if let Some((_, holds)) = in_flight.pending.take() {
         answer.let_go(holds);
     }
 
@@ -104,12 +119,22 @@ fn is_refusal<DB: SqlDatabase>(error: &sqlx::Error) -> bool {
 
 impl Drop for InFlight {
     fn drop(&mut self) {
-        if let Some((answer, holds)) = self.0.take() {
-            self.1.detach(async move {
-                let answer = in_time(answer).await;
+        let Some((answer, holds)) = self.pending.take() else {
+            return;
+        };
+        // sqlx logs, so it must not run on the I/O thread. The time limit does run there, because
+        // the caller's runtime may never be driven again.
+        let mut task = self.runtime.spawn(answer);
+        let turns = std::mem::take(&mut self.turns);
+        self.io.detach(async move {
+            let stopped = |error: tokio::task::JoinError| Answer::Missing(error.to_string());
+            let answer = in_time(async { (&mut task).await.unwrap_or_else(stopped) }).await;
+            task.abort();
+            answer.let_go(holds);
+            drop(turns);
+            crate::log::defer(move || {
                 tracing::debug!(?answer, "the commit of a cancelled update ended");
-                answer.let_go(holds);
             });
-        }
+        });
     }
 }

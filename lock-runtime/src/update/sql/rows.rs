@@ -48,7 +48,7 @@ impl<DB: SqlDatabase> Attempt<DB> {
         let mut wanted: Vec<_> = ids.into_iter().map(IntoId::into_id).zip(0usize..).collect();
         wanted.sort_unstable();
         if DB::ROW_LOCK.is_none() {
-            let touch = &R::Row::table().sql::<DB>().touch;
+            let touch = R::Row::table().sql::<DB>().touch.as_str();
             self.write(Statement::new(touch, |_| Ok(()))).await?;
         }
         let mut rows = Vec::with_capacity(wanted.len());

@@ -1,23 +1,26 @@
 //! Our own statements with their parameters, on any database.
 
 use sqlx::error::BoxDynError;
-use sqlx::{Execute, SqlStr};
+use sqlx::{Execute, SqlSafeStr, SqlStr};
 
 use super::{Record, Role, SqlDatabase};
 
 type Bound<T = ()> = Result<T, BoxDynError>;
 
 pub(super) struct Statement<DB: SqlDatabase> {
-    sql: &'static str,
+    sql: SqlStr,
     /// An error waits here until the statement is run.
     arguments: Bound<DB::Arguments>,
 }
 
 impl<DB: SqlDatabase> Statement<DB> {
-    pub fn new(sql: &'static str, bind: impl FnOnce(&mut DB::Arguments) -> Bound) -> Self {
+    pub fn new(sql: impl SqlSafeStr, bind: impl FnOnce(&mut DB::Arguments) -> Bound) -> Self {
         let mut arguments = Default::default();
         let arguments = bind(&mut arguments).map(|()| arguments);
-        Self { sql, arguments }
+        Self {
+            sql: sql.into_sql_str(),
+            arguments,
+        }
     }
 
     /// `sql` is one of the table's selects.
@@ -26,14 +29,14 @@ impl<DB: SqlDatabase> Statement<DB> {
     }
 
     pub fn insert<T: Record<DB>>(row: &T) -> Self {
-        Self::new(&T::table().sql::<DB>().insert, |to| {
+        Self::new(T::table().sql::<DB>().insert.as_str(), |to| {
             let mut columns = T::table().inserted();
             columns.try_for_each(|(place, _)| T::bind_column(row, place, to))
         })
     }
 
     pub fn update<T: Record<DB>>(row: &T, next: T::Version) -> Self {
-        Self::new(&T::table().sql::<DB>().update, |to| {
+        Self::new(T::table().sql::<DB>().update.as_str(), |to| {
             for (place, column) in T::table().updated() {
                 match column.role {
                     Role::Version => T::bind_version(&next, to)?,
@@ -45,7 +48,7 @@ impl<DB: SqlDatabase> Statement<DB> {
     }
 
     pub fn delete<T: Record<DB>>(row: &T) -> Self {
-        Self::new(&T::table().sql::<DB>().delete, |to| {
+        Self::new(T::table().sql::<DB>().delete.as_str(), |to| {
             Self::bind_revision(row, to)
         })
     }
@@ -63,7 +66,7 @@ impl<DB: SqlDatabase> Statement<DB> {
 
 impl<DB: SqlDatabase> Execute<'_, DB> for Statement<DB> {
     fn sql(self) -> SqlStr {
-        SqlStr::from_static(self.sql)
+        self.sql
     }
 
     fn statement(&self) -> Option<&DB::Statement> {

@@ -35,7 +35,7 @@ impl Update<NoDatabase> {
         };
         Update {
             session,
-            terms: self.terms,
+            options: self.options,
         }
     }
 }
