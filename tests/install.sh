@@ -20,6 +20,7 @@ need_postgres() {
 
 need openssl openssl
 need procps pgrep
+need git git
 need gcc cc
 [ ! -e /etc/debian_version ] || need libc6-dev /usr/include/stdio.h
 [ $# -gt 0 ] || set -- redis postgres mysql zookeeper faults

@@ -22,4 +22,4 @@ case ${1-} in
     sqlite | postgres | mysql) run --test sql --test update -- "$1" ;;
     zookeeper) run --test zookeeper ;;
 esac
-run --test behaviour --test examples -- "$1::"
+run --test behaviour --test examples --test released -- "$1::"

@@ -16,8 +16,8 @@
 //! it is dropped or when this process ends, however that happens, so it may live in a `static`.
 //! Everything here blocks until it is done, needs no runtime, and panics on failure.
 
+mod cargo;
 mod deployment;
-mod example;
 mod folder;
 mod manual;
 mod port;
@@ -27,11 +27,11 @@ mod servers;
 mod tls;
 mod wait;
 
+pub use self::cargo::{cargo_command, example};
 pub use self::deployment::{Deployment, Kind};
-pub use self::example::example;
 pub use self::folder::Folder;
 pub use self::port::Port;
-pub use self::process::{Process, run};
+pub use self::process::{Process, run, try_run};
 pub use self::proxy::{Direction, Fault, Proxy};
 pub use self::servers::{
     Cluster, Ensemble, MySql, PgBouncer, Postgres, Redis, Replicate, Replicated, Sentinel, Server,

@@ -121,7 +121,8 @@ pub fn run(command: &mut Command) -> String {
     try_run(command).unwrap_or_else(|problem| panic!("{problem}"))
 }
 
-pub(crate) fn try_run(command: &mut Command) -> Result<String, String> {
+/// Like [`run`], but a failure is returned, with all that the command printed.
+pub fn try_run(command: &mut Command) -> Result<String, String> {
     let output = command.output();
     let output = output.unwrap_or_else(|error| missing(command, &error));
     let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
