@@ -1,12 +1,12 @@
-//! Callers that call without pause, and the check that no lock lets in too many.
+//! The callers, and the checks that no lock lets in too many and no update is lost.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use futures_util::FutureExt;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_blocking};
 
 use crate::contenders::Client;
 use crate::usage;
@@ -17,9 +17,18 @@ pub struct Load {
     pub clients: usize,
     /// In each client.
     pub callers: usize,
+    pub arrivals: Arrivals,
     pub keys: Keys,
     pub key_bytes: usize,
     pub body: Body,
+}
+
+#[derive(Clone, Copy)]
+pub enum Arrivals {
+    /// Each caller calls again as soon as its call has ended.
+    BackToBack,
+    /// Calls start at even intervals, however long they take. The callers make them in rotation.
+    PerSecond(u32),
 }
 
 #[derive(Clone, Copy)]
@@ -36,6 +45,8 @@ pub enum Body {
     Yield,
     /// For 1 ms.
     Sleep,
+    /// Awaits a 2 ms timer, as a request awaits another service.
+    Request,
 }
 
 impl Load {
@@ -52,6 +63,8 @@ pub struct Key {
     pub name: String,
     inside: AtomicUsize,
     most_inside: AtomicUsize,
+    /// How long the last [`Body::Request`] took.
+    body_nanos: AtomicU64,
 }
 
 /// What one call is to do.
@@ -73,7 +86,12 @@ impl Work<'_> {
             // Tokio's own timer would take twice as long as Curator's body does.
             Body::Sleep => {
                 let sleep = || std::thread::sleep(Duration::from_millis(1));
-                let _ = tokio::task::spawn_blocking(sleep).await;
+                let _ = spawn_blocking(sleep).await;
+            }
+            Body::Request => {
+                tokio::time::sleep(Duration::from_millis(2)).await;
+                let nanos = began.elapsed().as_nanos() as u64;
+                self.key.body_nanos.store(nanos, SeqCst);
             }
         }
         self.key.inside.fetch_sub(1, SeqCst);
@@ -84,7 +102,8 @@ impl Work<'_> {
 /// What one contender's callers did in one round.
 #[derive(Default)]
 pub struct Tally {
-    /// For each call, the time until its body began, or until its update ended.
+    /// For each call, the time until its body began, or until its update ended. For a paced
+    /// call, all its time outside the body.
     pub waits: Vec<Duration>,
     /// The calls that succeeded before the round's end.
     pub in_time: usize,
@@ -119,6 +138,7 @@ impl Crowd {
             name: format!("{:k>1$}", format!("{crowd}-{number}"), load.key_bytes),
             inside: AtomicUsize::new(0),
             most_inside: AtomicUsize::new(0),
+            body_nanos: AtomicU64::new(0),
         };
         let mut total = 0.0;
         let weights = match load.keys {
@@ -136,20 +156,18 @@ impl Crowd {
         })
     }
 
+    pub async fn reset(&self) -> Result<()> {
+        self.clients[0].reset().await
+    }
+
     /// Starts calls for `window`, and waits for the last, so that a starved caller's wait counts.
     pub async fn run(self: &Arc<Self>, window: Duration) -> Result<Tally> {
-        let first = &self.clients[0];
-        let committed_before = first.committed().await?;
         let (start, cpu) = (Instant::now(), usage::own_cpu()?);
-        let mut callers = JoinSet::new();
-        for caller in 0..self.load.clients * self.load.callers {
-            let calls = self.clone().call_until(caller, start + window);
-            if first.blocks() {
-                callers.spawn_blocking(|| calls.now_or_never().context("a plain call yielded")?);
-            } else {
-                callers.spawn(calls);
-            }
-        }
+        let crowd = self.clone();
+        let callers = match self.load.arrivals {
+            Arrivals::BackToBack => crowd.start_callers(start + window),
+            Arrivals::PerSecond(rate) => spawn_blocking(move || crowd.pace(rate, window)).await?,
+        };
         let tallies = callers.join_all().await;
         let mut all = Tally {
             elapsed: start.elapsed(),
@@ -162,21 +180,66 @@ impl Crowd {
             all.in_time += tally.in_time;
             all.gave_up += tally.gave_up;
         }
+        Ok(all)
+    }
 
+    pub async fn check(&self, tally: &Tally) -> Result<()> {
+        let first = &self.clients[0];
         let most = self.keys.iter().map(|key| key.most_inside.load(SeqCst));
         let most = most.max().unwrap_or(0);
         ensure!(
             most <= first.capacity(),
             "{most} callers held one key at once"
         );
-        if let Some((before, after)) = committed_before.zip(first.committed().await?) {
-            let (stored, reported) = (after - before, all.successes());
+        if let Some(stored) = first.committed().await? {
+            let reported = tally.successes();
             ensure!(
                 stored == reported,
                 "{reported} updates succeeded, but {stored} are stored"
             );
         }
-        Ok(all)
+        Ok(())
+    }
+
+    fn start_callers(self: Arc<Self>, end: Instant) -> JoinSet<Result<Tally>> {
+        let mut callers = JoinSet::new();
+        for caller in 0..self.load.clients * self.load.callers {
+            let calls = self.clone().call_until(caller, end);
+            if self.clients[0].blocks() {
+                callers.spawn_blocking(|| calls.now_or_never().context("a plain call yielded")?);
+            } else {
+                callers.spawn(calls);
+            }
+        }
+        callers
+    }
+
+    /// This sleeps on its thread, because Tokio's timer would start a millisecond's calls together.
+    fn pace(self: Arc<Self>, per_second: u32, window: Duration) -> JoinSet<Result<Tally>> {
+        let (start, mut calls) = (Instant::now(), JoinSet::new());
+        let times = (0..).map(|call| Duration::from_secs(call) / per_second);
+        let callers = (0..self.keys.len()).cycle();
+        for (time, caller) in times.take_while(|&time| time < window).zip(callers) {
+            std::thread::sleep(time.saturating_sub(start.elapsed()));
+            calls.spawn(self.clone().call_once(caller));
+        }
+        calls
+    }
+
+    async fn call_once(self: Arc<Self>, caller: usize) -> Result<Tally> {
+        let (key, body) = (&self.keys[caller], self.load.body);
+        let start = Instant::now();
+        let client = &self.clients[caller / self.load.callers];
+        client
+            .call(Work { key, body })
+            .await?
+            .context("a paced call gave up")?;
+        let in_body = Duration::from_nanos(key.body_nanos.load(SeqCst));
+        Ok(Tally {
+            waits: vec![start.elapsed().saturating_sub(in_body)],
+            in_time: 1,
+            ..Tally::default()
+        })
     }
 
     async fn call_until(self: Arc<Self>, caller: usize, end: Instant) -> Result<Tally> {
@@ -223,6 +286,7 @@ mod tests {
         let load = Load {
             clients: 1,
             callers: 2,
+            arrivals: Arrivals::BackToBack,
             keys: Keys::Drawn {
                 count: 1,
                 skew: 0.0,
@@ -231,7 +295,8 @@ mod tests {
             body: Body::Yield,
         };
         let crowd = Crowd::new(load, vec![Box::new(NoLock)]);
-        let error = crowd.run(Duration::from_secs(1)).await.err().unwrap();
+        let tally = crowd.run(Duration::from_secs(1)).await.unwrap();
+        let error = crowd.check(&tally).await.unwrap_err();
         assert_eq!(error.to_string(), "2 callers held one key at once");
     }
 }

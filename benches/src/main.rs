@@ -29,7 +29,7 @@ use self::workload::{Plan, Workload};
 #[command(name = "benches/run.sh", after_help = workload::GROUPS)]
 struct Options {
     /// Workloads, or groups of them
-    #[arg(default_value = "headline", value_parser = Workload::select)]
+    #[arg(default_values = ["sale", "paced", "locks"], value_parser = Workload::select)]
     workloads: Vec<std::vec::Vec<Workload>>,
     /// Only these stores [default: all, but Redis alone for `held` and `churn`]
     #[arg(long, value_delimiter = ',')]

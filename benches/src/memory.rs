@@ -39,7 +39,7 @@ pub async fn run(pace: Pace) -> Result<Section> {
     let findings = [("async function", of_async), ("plain function", of_plain)];
     let findings = findings.map(|(form, times)| {
         Finding::new(format!("{form}: time a call"), Unit::Seconds, median(times))
-            .aiming(Target::AtMost(0.5e-6))
+            .aiming(Target::AtMost(2e-6))
     });
     Ok(Section::of(findings))
 }

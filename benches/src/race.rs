@@ -59,7 +59,9 @@ impl Race {
                 if rounds.iter().all(|(entered, _)| *entered != contender) {
                     let runner = contender.connect(site, self.load, pace).await;
                     let runner = runner.with_context(|| contender)?;
-                    runner.run(warm_up).await.with_context(|| contender)?;
+                    runner.reset().await?;
+                    let tally = runner.run(warm_up).await.with_context(|| contender)?;
+                    runner.check(&tally).await.with_context(|| contender)?;
                     runners.push(runner);
                     rounds.push((contender, Vec::new()));
                 }
@@ -89,9 +91,11 @@ impl Race {
 }
 
 async fn take_turn(runner: &Runner<'_>, site: &Site, window: Duration) -> Result<Sample> {
+    runner.reset().await?;
     let before = usage::cpu_of(&site.pids)?;
     let mut tally = runner.run(window).await?;
     let server_cpu = usage::cpu_of(&site.pids)?.saturating_sub(before);
+    runner.check(&tally).await?;
     let calls = tally.successes() as f64;
     ensure!(calls > 0.0, "no call succeeded");
     tally.waits.sort_unstable();
@@ -102,6 +106,7 @@ async fn take_turn(runner: &Runner<'_>, site: &Site, window: Duration) -> Result
     let overall = calls / tally.elapsed.as_secs_f64();
     Ok(Sample {
         rate: in_window.max(overall),
+        median: wait(0.5).as_secs_f64(),
         p99: wait(0.99).as_secs_f64(),
         longest: wait(1.0).as_secs_f64(),
         gave_up: tally.gave_up as f64,

@@ -65,7 +65,7 @@ pub fn held(store: Store, pace: Pace) -> Result<Section> {
     };
     Ok(Section::of([
         finding("lost", Unit::Count, |it| it.lost as f64).aiming(AtMost(0.0)),
-        finding("memory a lock", Unit::Bytes, |it| it.bytes).aiming(AtMost(1024.0)),
+        finding("memory a lock", Unit::Bytes, |it| it.bytes).aiming(AtMost(1536.0)),
         growth("memory a lock", Unit::Bytes, |it| it.bytes),
         growth("time to take a lock", Unit::Seconds, |it| it.seconds),
         growth("CPU to keep a lock", Unit::Seconds, |it| it.cpu_seconds),

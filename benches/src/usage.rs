@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nix::time::ClockId;
 use procfs::process::{Process, all_processes};
 
 /// The CPU time of this process.
 pub fn own_cpu() -> Result<Duration> {
-    let stat = Process::myself()?.stat()?;
-    Ok(ticks(stat.utime + stat.stime))
+    Ok(ClockId::CLOCK_PROCESS_CPUTIME_ID.now()?.into())
 }
 
 /// The CPU time of these processes and of their children, living and dead.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use lock_tests::Process;
 
-use crate::load::{Body, Keys, Load, Tally};
+use crate::load::{Arrivals, Body, Keys, Load, Tally};
 use crate::race::Pace;
 use crate::sites::Site;
 use crate::usage;
@@ -51,6 +51,7 @@ impl Jvm {
         let warm_up = Load {
             clients: 1,
             callers: 16,
+            arrivals: Arrivals::BackToBack,
             keys: Keys::Drawn {
                 count: 32,
                 skew: 0.0,

@@ -4,6 +4,7 @@ mod curator;
 mod ours;
 mod redis;
 mod rows;
+mod sale;
 mod sql;
 mod zookeeper;
 
@@ -17,6 +18,7 @@ use async_trait::async_trait;
 pub use self::curator::Jvm;
 pub use self::ours::Form;
 pub use self::rows::Update;
+pub use self::sale::{Sale, Seller, Shape};
 pub use self::sql::count_rows;
 use crate::load::{Crowd, Load, Tally, Work};
 use crate::race::Pace;
@@ -29,7 +31,7 @@ const RETRY_DELAY: Duration = Duration::from_millis(10);
 /// One process's connection to a store.
 #[async_trait]
 pub trait Client: Send + Sync {
-    /// Returns when the call was served, or `None` if it gave up.
+    /// Returns when the call was served, or `None` if it gave up or was rightly refused.
     async fn call(&self, work: Work<'_>) -> Result<Option<Instant>>;
 
     /// How many may hold one key.
@@ -42,7 +44,12 @@ pub trait Client: Send + Sync {
         false
     }
 
-    /// How many updates the rows show.
+    /// Prepares the store for a round.
+    async fn reset(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// How many updates the rows show since the last reset.
     async fn committed(&self) -> Result<Option<usize>> {
         Ok(None)
     }
@@ -53,6 +60,7 @@ pub enum Contender {
     Lock(Form),
     Peer(Peer),
     Update(Update),
+    Sale(Sale),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,10 +82,14 @@ impl Contender {
     pub async fn connect(self, site: &Site, load: Load, pace: Pace) -> Result<Runner<'_>> {
         let mut clients = Vec::new();
         let memory = lock_runtime::MemoryStore::new();
+        let ledger = Arc::default();
         for number in 0..load.clients {
             clients.push(match self {
                 Self::Lock(form) => ours::connect(site, &memory, form).await?,
                 Self::Update(update) => rows::connect(site, load, update, number).await?,
+                Self::Sale(sale) => {
+                    sale::connect(site, load, sale, Arc::clone(&ledger), number).await?
+                }
                 Self::Peer(Peer::Rslock) => redis::rslock(site)?,
                 Self::Peer(Peer::SetNx) => redis::set_nx(site).await?,
                 Self::Peer(Peer::Advisory) => sql::advisory(site, load).await?,
@@ -91,6 +103,21 @@ impl Contender {
 }
 
 impl Runner<'_> {
+    pub async fn reset(&self) -> Result<()> {
+        match self {
+            Self::Here(crowd) => crowd.reset().await,
+            Self::Java(..) => Ok(()),
+        }
+    }
+
+    /// Checks the round that has just run. Curator's driver checks as it goes.
+    pub async fn check(&self, tally: &Tally) -> Result<()> {
+        match self {
+            Self::Here(crowd) => crowd.check(tally).await,
+            Self::Java(..) => Ok(()),
+        }
+    }
+
     pub async fn run(&self, window: Duration) -> Result<Tally> {
         match self {
             Self::Here(crowd) => crowd.run(window).await,
@@ -115,6 +142,7 @@ impl fmt::Display for Contender {
             Self::Peer(Peer::LeaseTable) => "lease table",
             Self::Peer(Peer::ZkClient) => "zookeeper-client",
             Self::Peer(Peer::Curator) => "Curator",
+            Self::Sale(sale) => return sale.fmt(f),
             Self::Update(Update::Keyed) => "update with key",
             Self::Update(Update::Unkeyed) => "update without key",
             Self::Update(Update::LoopOfTransactions) => "backon, in a transaction",

@@ -174,11 +174,11 @@ impl Client for Rows {
         }
     }
 
+    async fn reset(&self) -> Result<()> {
+        self.db.run("UPDATE accounts SET balance = 0".into()).await
+    }
+
     async fn committed(&self) -> Result<Option<usize>> {
-        let total = self.db.pick(
-            "SELECT CAST(sum(balance) AS bigint) FROM accounts",
-            "SELECT CAST(sum(balance) AS signed) FROM accounts",
-        );
-        self.db.number(total.into()).await.map(Some)
+        self.db.sum("balance", "accounts").await.map(Some)
     }
 }

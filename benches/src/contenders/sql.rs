@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use sqlx::mysql::MySqlDatabaseError;
 use sqlx::pool::PoolOptions;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
-use sqlx::{AssertSqlSafe, Database, MySqlPool, PgPool, SqlitePool};
+use sqlx::{AssertSqlSafe, Database, MySqlPool, PgPool, Row, SqlitePool};
 
 use super::{Client, LEASE, pause_before_retry};
 use crate::load::{Load, Work};
@@ -36,8 +36,17 @@ macro_rules! on_pool {
 pub(super) use on_pool;
 
 impl Db {
-    /// One client's pool, without the ping before each use.
+    /// One client's pool. On SQLite it is as durable as our store.
     pub async fn connect(site: &Site, callers: usize) -> Result<Self> {
+        Self::connect_with(site, callers, SqliteSynchronous::Normal).await
+    }
+
+    /// One client's pool, without the ping before each use.
+    pub async fn connect_with(
+        site: &Site,
+        callers: usize,
+        sync: SqliteSynchronous,
+    ) -> Result<Self> {
         fn options<DB: Database>(size: u32) -> PoolOptions<DB> {
             let options = PoolOptions::new().max_connections(size);
             options
@@ -49,11 +58,11 @@ impl Db {
             Store::Postgres => Self::Postgres(options(size).connect(&site.url).await?),
             Store::Mysql => Self::MySql(options(size).connect(&site.url).await?),
             Store::Sqlite => {
-                // Our store's durability. More connections would only sleep on the one write lock.
+                // More connections would only sleep on the one write lock.
                 let file = SqliteConnectOptions::from_str(&site.url)?
                     .create_if_missing(true)
                     .journal_mode(SqliteJournalMode::Wal)
-                    .synchronous(SqliteSynchronous::Normal)
+                    .synchronous(sync)
                     .busy_timeout(LEASE);
                 Self::Sqlite(options(1).connect_with(file).await?)
             }
@@ -70,16 +79,23 @@ impl Db {
 
     pub async fn number(&self, query: String) -> Result<usize> {
         let query = AssertSqlSafe(query);
-        let number: i64 = on_pool!(self, pool => sqlx::query_scalar(query).fetch_one(pool).await?);
+        let number: i64 =
+            on_pool!(self, pool => sqlx::raw_sql(query).fetch_one(pool).await?.try_get(0)?);
         Ok(number.try_into()?)
     }
 
-    /// Chooses between the two ways to write parameters.
-    pub fn pick(&self, numbered: &'static str, positional: &'static str) -> &'static str {
+    pub async fn sum(&self, column: &str, rows: &str) -> Result<usize> {
+        let integer = self.pick("bigint", "signed");
+        let sum = format!("SELECT CAST(coalesce(sum({column}), 0) AS {integer}) FROM {rows}");
+        self.number(sum).await
+    }
+
+    /// Chooses between the SQL that Postgres and SQLite share, and MySQL's.
+    pub fn pick(&self, usual: &'static str, mysql: &'static str) -> &'static str {
         if matches!(self, Self::MySql(_)) {
-            positional
+            mysql
         } else {
-            numbered
+            usual
         }
     }
 }

@@ -11,6 +11,7 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 /// One contender's round. Times are in seconds, and CPU times are for each call.
 pub struct Sample {
     pub rate: f64,
+    pub median: f64,
     pub p99: f64,
     pub longest: f64,
     pub gave_up: f64,
@@ -23,6 +24,7 @@ impl Sample {
         let of = |field: fn(&Self) -> f64| median(samples.iter().map(field));
         Self {
             rate: of(|it| it.rate),
+            median: of(|it| it.median),
             p99: of(|it| it.p99),
             longest: of(|it| it.longest),
             gave_up: of(|it| it.gave_up),
@@ -39,6 +41,9 @@ pub enum Measure {
     P99,
     Longest,
     GaveUp,
+    /// What the median call of a paced load took, besides its body.
+    AddedTime,
+    ClientCpu,
 }
 
 impl Measure {
@@ -49,13 +54,17 @@ impl Measure {
             Self::P99 => sample.p99,
             Self::Longest => sample.longest,
             Self::GaveUp => sample.gave_up,
+            Self::AddedTime => sample.median,
+            Self::ClientCpu => sample.client_cpu,
         }
     }
 
     pub fn unit(self) -> Unit {
         match self {
             Self::Rate | Self::GaveUp => Unit::Count,
-            Self::Cost | Self::P99 | Self::Longest => Unit::Seconds,
+            Self::Cost | Self::P99 | Self::Longest | Self::AddedTime | Self::ClientCpu => {
+                Unit::Seconds
+            }
         }
     }
 }
@@ -68,6 +77,8 @@ impl fmt::Display for Measure {
             Self::P99 => "p99",
             Self::Longest => "longest wait",
             Self::GaveUp => "calls that gave up",
+            Self::AddedTime => "added time",
+            Self::ClientCpu => "client CPU a call",
         })
     }
 }

@@ -99,13 +99,13 @@ impl Report {
         }
         if self.sections.iter().any(|it| !it.2.samples.is_empty()) {
             text += "\n## Every contender\n\nWaits and CPU times are for one call.\n\n";
-            text += "| Workload | Store | Contender | Calls/s | Gave up | p99 wait | Longest wait ";
-            text += "| Server CPU | Client CPU |\n|---|---|---|--:|--:|--:|--:|--:|--:|\n";
+            text += "| Workload | Store | Contender | Calls/s | Failed | Median wait | p99 wait | Longest wait ";
+            text += "| Server CPU | Client CPU |\n|---|---|---|--:|--:|--:|--:|--:|--:|--:|\n";
         }
         for (store, workload, section) in &self.sections {
             for (name, it) in &section.samples {
                 let counts = [it.rate, it.gave_up].map(|count| Unit::Count.show(count));
-                let times = [it.p99, it.longest, it.server_cpu, it.client_cpu];
+                let times = [it.median, it.p99, it.longest, it.server_cpu, it.client_cpu];
                 let times = times.map(|time| Unit::Seconds.show(time));
                 let (counts, times) = (counts.join(" | "), times.join(" | "));
                 text += &format!("| {workload} | {store} | {name} | {counts} | {times} |\n");

@@ -10,7 +10,9 @@ use std::sync::{Mutex, OnceLock};
 use anyhow::Result;
 use clap::ValueEnum;
 use lock_runtime::Locks;
-use lock_tests::{Authority, Cluster, Folder, MySql, Postgres, Redis, Settings, ZooKeeper};
+use lock_tests::{
+    Authority, Cluster, Folder, MySql, PgBouncer, Postgres, Redis, Settings, ZooKeeper,
+};
 
 use crate::contenders::Jvm;
 
@@ -56,11 +58,26 @@ pub enum Setup {
     SlowLink,
     Cluster,
     Tls,
+    /// In transaction mode.
+    PgBouncer,
+}
+
+impl Setup {
+    pub fn applies_to(self, store: Store) -> bool {
+        match self {
+            Self::Plain => true,
+            Self::SlowLink => !matches!(store, Store::Sqlite | Store::Memory),
+            Self::Cluster => store == Store::Redis,
+            Self::Tls => matches!(store, Store::Redis | Store::Postgres),
+            Self::PgBouncer => store == Store::Postgres,
+        }
+    }
 }
 
 /// One running store.
 pub struct Site {
     pub store: Store,
+    pub setup: Setup,
     /// What our side connects to.
     pub url: String,
     /// Each server's port, for the peers.
@@ -91,6 +108,20 @@ impl Site {
                 (cluster.url(), cluster.ports(), pids, Box::new(cluster))
             }
             Store::Redis => one!(Redis::with(settings), ""),
+            Store::Postgres if setup == Setup::PgBouncer => {
+                let postgres = Postgres::with(settings.durable());
+                // sqlx sends this parameter, which PgBouncer would refuse.
+                let lenient =
+                    Settings::new().set("ignore_startup_parameters", "extra_float_digits");
+                let pooler = PgBouncer::with(&postgres, lenient);
+                let pids = vec![pooler.pid(), postgres.pid()];
+                (
+                    pooler.url(),
+                    vec![pooler.port()],
+                    pids,
+                    Box::new((pooler, postgres)),
+                )
+            }
             Store::Postgres => one!(Postgres::with(settings.durable()), ""),
             Store::Mysql => one!(MySql::with(settings.durable()), ""),
             Store::Zookeeper => one!(ZooKeeper::with(settings.durable()), "/locks"),
@@ -114,6 +145,7 @@ impl Site {
         }
         Self {
             store,
+            setup,
             url,
             ports,
             ca_file,
@@ -136,15 +168,12 @@ pub async fn connect(url: &str) -> Result<Locks> {
 
 /// Keeps the last site, for the next workload that wants the same.
 #[derive(Default)]
-pub struct Sites(Option<(Setup, Site)>);
+pub struct Sites(Option<Site>);
 
 impl Sites {
     pub fn get(&mut self, store: Store, setup: Setup) -> &Site {
         self.0
-            .take_if(|last| (last.0, last.1.store) != (setup, store));
-        &self
-            .0
-            .get_or_insert_with(|| (setup, Site::start(store, setup)))
-            .1
+            .take_if(|last| (last.store, last.setup) != (store, setup));
+        self.0.get_or_insert_with(|| Site::start(store, setup))
     }
 }
