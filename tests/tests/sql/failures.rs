@@ -186,14 +186,6 @@ async fn locks_go_on_when_their_tables_are_altered(db: Db) {
     }
 }
 
-on!(a_server_with_no_room_for_prepared_statements_keeps_locks: own_mysql);
-async fn a_server_with_no_room_for_prepared_statements_keeps_locks(db: Db) {
-    db.sql("SET GLOBAL max_prepared_stmt_count = 0").await;
-    let (client, ask) = (Bare::open(&db.url).await, acquire(Mode::Exclusive, HOUR));
-    token(client.ask("key", ask).await);
-    assert!(is_busy(&db.locks().await, "key").await);
-}
-
 on!(a_silent_host_is_left_for_the_next: postgres, mysql);
 async fn a_silent_host_is_left_for_the_next(db: Db) {
     let proxy = Proxy::new([db.server().port()]);

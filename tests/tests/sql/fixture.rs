@@ -137,7 +137,7 @@ impl Db {
         role
     }
 
-    /// The grants that the manual lists.
+    /// The grants that the first release's manual listed, which must stay enough.
     pub fn grants(&self, role: &str) -> String {
         let counter = match self.dialect() {
             Dialect::Postgres => "USAGE ON SEQUENCE",

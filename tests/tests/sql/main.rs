@@ -23,3 +23,5 @@ mod postgres;
 mod rows;
 mod setup;
 mod tls;
+mod tokens;
+mod unsafe_setups;

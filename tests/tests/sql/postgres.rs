@@ -157,9 +157,9 @@ async fn a_token_rises_past_a_hold_that_came_and_went_during_its_insert(db: Db) 
 on!(tokens_follow_a_sequence_that_was_set_higher: postgres);
 async fn tokens_follow_a_sequence_that_was_set_higher(db: Db) {
     let client = Bare::open(&db.url).await;
-    db.sql("ALTER SEQUENCE lock_leases_tokens RESTART WITH 1000000")
+    db.sql("ALTER SEQUENCE lock_leases_tokens RESTART WITH 5000000000000000")
         .await;
-    assert!(token(client.ask("key", acquire(Mode::Exclusive, HOUR)).await) >= 1_000_000);
+    assert!(token(client.ask("key", acquire(Mode::Exclusive, HOUR)).await) >= 5 * 10_i64.pow(15));
 }
 
 on!(the_search_path_does_not_split_the_store: postgres);

@@ -158,6 +158,8 @@ fn the_manual_shows_the_exported_schema() {
         ),
     ] {
         let schema = dialect.schema(Dialect::DEFAULT_TABLE).unwrap();
-        assert!(page.contains(&schema), "{schema}");
+        // The manual describes the statement that follows the tables on Postgres in words.
+        let tables = schema.split("-- ").next().unwrap();
+        assert!(page.contains(tables), "{schema}");
     }
 }

@@ -1,9 +1,13 @@
 //! The tables of the SQL stores, and their names. This needs no driver, so it is always built.
 
 mod fence;
+mod grants;
 
 use std::str::FromStr;
 
+pub(crate) use self::grants::revoke_web_grants;
+#[cfg(feature = "postgres")]
+pub(crate) use self::grants::web_grants;
 use super::StoreError;
 
 /// A kind of SQL database that can keep locks.
@@ -89,6 +93,11 @@ impl Tables {
         })
     }
 
+    /// Both, as a list of Postgres `regclass` expressions.
+    pub fn relations(&self) -> String {
+        format!("'{}'::regclass, '{}'::regclass", self.leases, self.tokens)
+    }
+
     pub fn schema(&self) -> String {
         let Self { leases, tokens, .. } = self;
         match self.dialect {
@@ -115,7 +124,8 @@ CREATE TABLE IF NOT EXISTS {leases} (
     journal    text NOT NULL
 );
 CREATE SEQUENCE IF NOT EXISTS {tokens} CACHE 1;
-"
+{}",
+                revoke_web_grants(&self.relations())
             ),
             Dialect::MySql => format!(
                 "\

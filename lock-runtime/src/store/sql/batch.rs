@@ -53,6 +53,11 @@ pub(super) async fn execute<D: Database>(store: &SqlStore<D>, requests: &[Reques
 
 impl<'a, D: Database> Batch<'a, D> {
     async fn run(&mut self, only_leaves: bool) -> Result<(), StoreError> {
+        if let Some(refusal) = self.store.refusal.lock().clone() {
+            self.finish(|batch, job| {
+                (job.stakes() >= Stakes::Grant).then(|| batch.fail(job, &refusal))
+            });
+        }
         let suspects = {
             let locked = self.store.locked.lock();
             self.keys(|job| locked.contains_key(job.key))

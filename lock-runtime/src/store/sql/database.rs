@@ -41,6 +41,15 @@ pub(super) trait Database: Send + Sync + 'static {
     /// Runs statements without parameters, and reads any rows as [`Row`]s.
     async fn query(&self, link: &mut Self::Link, sql: &str) -> sqlx::Result<Vec<Row>>;
 
+    /// Fails with [`unsafe_setup`] if the tables cannot keep locks safely. It runs on connecting,
+    /// and before each sweep.
+    async fn check(&self, link: &mut Self::Link) -> sqlx::Result<()>;
+
+    /// Puts the rights on the tables in order. It runs once, on connecting.
+    async fn secure(&self, _link: &mut Self::Link) -> sqlx::Result<()> {
+        Ok(())
+    }
+
     /// Carries out a round as one transaction.
     async fn write(&self, link: &mut Self::Link, round: &Round) -> sqlx::Result<Written>;
 
@@ -67,6 +76,8 @@ pub(super) enum Fault {
     #[allow(dead_code, reason = "SQLite has no row locks")]
     Blocked,
     MissingTable,
+    /// See [`unsafe_setup`].
+    Unsafe,
     Refused,
     Unavailable,
 }
@@ -82,6 +93,7 @@ impl Failure {
     pub fn of<D: Database>(error: sqlx::Error) -> Self {
         let fault = match &error {
             sqlx::Error::Database(error) => D::classify(&**error),
+            sqlx::Error::Configuration(cause) if cause.is::<UnsafeSetup>() => Fault::Unsafe,
             sqlx::Error::Configuration(_) | sqlx::Error::Tls(_) => Fault::Refused,
             // This is how a certificate that fails its check arrives.
             sqlx::Error::Io(error) if error.kind() == std::io::ErrorKind::InvalidData => {
@@ -89,9 +101,10 @@ impl Failure {
             }
             _ => Fault::Unavailable,
         };
-        let message = match error.as_database_error() {
-            Some(error) => error.message().to_owned(),
-            None => error.to_string(),
+        let message = match error {
+            sqlx::Error::Database(error) => error.message().to_owned(),
+            sqlx::Error::Configuration(cause) => cause.to_string(),
+            error => error.to_string(),
         };
         Self { fault, message }
     }
@@ -100,10 +113,19 @@ impl Failure {
 impl From<Failure> for StoreError {
     fn from(Failure { fault, message }: Failure) -> Self {
         match fault {
-            Fault::MissingTable | Fault::Refused => Self::refused(message),
+            Fault::MissingTable | Fault::Unsafe | Fault::Refused => Self::refused(message),
             Fault::Conflict | Fault::Blocked | Fault::Unavailable => Self::unavailable(message),
         }
     }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct UnsafeSetup(String);
+
+/// The error for tables that could let two holders in. The message names the cause and the fix.
+pub(super) fn unsafe_setup(message: String) -> sqlx::Error {
+    sqlx::Error::config(UnsafeSetup(message))
 }
 
 /// A row of the lease table, and the time at which it was read.

@@ -44,13 +44,20 @@ impl<D: Database> Pool<D> {
         self.call(write, round).await
     }
 
-    /// Runs statements that are safe to send twice, since a rested connection may be dead.
+    pub async fn check(&self) -> Result<(), Failure> {
+        let check: Call<D, _, _> = |database, link, ()| database.check(link);
+        self.call_idempotent(check, &()).await
+    }
+
+    pub async fn secure(&self) -> Result<(), Failure> {
+        let secure: Call<D, _, _> = |database, link, ()| database.secure(link);
+        self.call_idempotent(secure, &()).await
+    }
+
+    /// Runs statements that are safe to send twice.
     pub async fn query(&self, sql: &str) -> Result<Vec<Row>, Failure> {
         let query: Call<D, _, _> = |database, link, sql| database.query(link, sql);
-        match self.call(query, sql).await {
-            Err(failure) if failure.fault == Fault::Unavailable => self.call(query, sql).await,
-            outcome => outcome,
-        }
+        self.call_idempotent(query, sql).await
     }
 
     /// Says goodbye on the connections that have rested for `rest`.
@@ -60,6 +67,17 @@ impl<D: Database> Pool<D> {
         for (link, _) in rested {
             // The connection is gone either way.
             let _ = D::close(link).await;
+        }
+    }
+
+    /// Tries a second time, since an idle connection may have died unnoticed.
+    async fn call_idempotent<A, T>(&self, call: Call<D, A, T>, argument: &A) -> Result<T, Failure>
+    where
+        A: Sync + ?Sized,
+    {
+        match self.call(call, argument).await {
+            Err(failure) if failure.fault == Fault::Unavailable => self.call(call, argument).await,
+            outcome => outcome,
         }
     }
 
@@ -103,7 +121,7 @@ impl<D: Database> Pool<D> {
             Err(Fault::Conflict | Fault::Blocked) => {
                 self.database.roll_back(&mut link).await.is_ok()
             }
-            Err(Fault::MissingTable | Fault::Refused | Fault::Unavailable) => false,
+            Err(Fault::MissingTable | Fault::Unsafe | Fault::Refused | Fault::Unavailable) => false,
         };
         let mut idle = self.idle.lock();
         if is_sound {

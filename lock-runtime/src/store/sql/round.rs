@@ -106,7 +106,7 @@ impl Round {
     }
 
     /// The append, if that is all.
-    #[cfg(any(feature = "sqlite", feature = "mysql"))]
+    #[cfg(feature = "sqlite")]
     pub fn lone_append(&self) -> Option<&Append> {
         match (&self.appends[..], self.tidied().next()) {
             ([row], None) => Some(row),

@@ -102,6 +102,12 @@ impl Database for Sqlite {
         rows.iter().map(Row::read).collect()
     }
 
+    async fn check(&self, link: &mut SqliteConnection) -> sqlx::Result<()> {
+        let Tables { leases, tokens, .. } = &self.tables;
+        let sql = format!("SELECT 1 FROM {leases}, {tokens} LIMIT 0");
+        self.query(link, &sql).await.map(drop)
+    }
+
     async fn write(&self, link: &mut SqliteConnection, round: &Round) -> sqlx::Result<Written> {
         // SQLite's clock is this machine's, cut to milliseconds.
         let now = micros(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
@@ -174,7 +180,7 @@ impl Sqlite {
         if round.stakes >= Stakes::Grant {
             statements.push(format!(
                 "INSERT INTO {tokens} VALUES (0, ?1)
-                 ON CONFLICT DO UPDATE SET counter = max(counter + 1, ?1);"
+                 ON CONFLICT (slot) DO UPDATE SET counter = max(counter + 1, ?1);"
             ));
         }
         let append = |rows: &str| {
@@ -184,7 +190,7 @@ impl Sqlite {
                      '@' || coalesce((SELECT counter FROM {tokens} WHERE slot = 0), 1) || ' ' || ?1
                          || char(10) || records
                  FROM ({rows}) WHERE true
-                 ON CONFLICT DO UPDATE SET version = excluded.version,
+                 ON CONFLICT (lock_key) DO UPDATE SET version = excluded.version,
                      expires_at = max(expires_at, excluded.expires_at),
                      journal = journal || excluded.journal"
             )

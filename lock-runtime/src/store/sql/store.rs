@@ -17,6 +17,7 @@ use super::memo::Memo;
 use super::pool::{IDLE_LIMIT, Pool};
 use super::round::{Append, Delete, Fold, Round, Stakes, Version};
 use super::select::PAGE;
+use crate::log;
 use crate::store::{
     Answer, Client, Holder, LockInfo, Mode, Request, STORE_TIMEOUT, Store, StoreError, async_trait,
     within,
@@ -40,6 +41,8 @@ pub(super) struct SqlStore<D: Database> {
     pub unreadable: Mutex<HashSet<Arc<str>>>,
     /// Folds that only tell the sweep when a row ends. Without one, it ends with its longest lease.
     folds: Mutex<BTreeMap<Arc<str>, Fold>>,
+    /// Why nothing may be granted, if the last check found the tables unsafe.
+    pub refusal: Mutex<Option<StoreError>>,
     /// Counts up from the client's id, which is random.
     versions: AtomicI64,
 }
@@ -58,6 +61,7 @@ pub(super) async fn start<D: Database>(
         locked: Mutex::default(),
         unreadable: Mutex::default(),
         folds: Mutex::default(),
+        refusal: Mutex::default(),
     });
     store.prepare().await?;
     let sweeper = store.clone();
@@ -117,20 +121,24 @@ impl<D: Database> SqlStore<D> {
         }
     }
 
-    /// A revoke needs every right that a lock does, and harms no key that nobody holds.
     async fn probe(&self) -> Result<(), Failure> {
-        let key = format!("\0{}", self.client.id()).into();
-        match self.append_revoke(&key, Stakes::Grant).await {
-            Err(failure) if failure.fault == Fault::MissingTable => self.create().await?,
-            outcome => return outcome.map(drop),
+        match self.pool.check().await {
+            Err(failure) if failure.fault == Fault::MissingTable => {
+                self.create().await?;
+                self.pool.check().await?;
+            }
+            outcome => outcome?,
         }
-        self.append_revoke(&key, Stakes::Grant).await.map(drop)
+        // A revoke needs every right that a lock does, and harms no key that nobody holds.
+        let key = format!("\0{}", self.client.id()).into();
+        self.append_revoke(&key, Stakes::Grant).await?;
+        self.pool.secure().await
     }
 
     async fn create(&self) -> Result<(), Failure> {
         let tables = self.pool.database.tables();
         match self.pool.query(&tables.schema()).await {
-            Err(mut failure) if failure.fault == Fault::Refused => {
+            Err(mut failure) if matches!(failure.fault, Fault::Refused | Fault::MissingTable) => {
                 failure.message = format!(
                     "{} or {} is missing and cannot be created: {}; create them with the \
                      statements from `lockctl schema` or `Dialect::schema`, or name another place \
@@ -179,7 +187,7 @@ impl<D: Database> SqlStore<D> {
                 () = self.client.closed() => return,
             };
             if let Err(error) = in_time(self.pool.write(&chores)).await {
-                tracing::debug!(%error, "could not tidy the lease table");
+                log::defer(move || tracing::debug!(%error, "could not tidy the lease table"));
             }
         }
     }
@@ -188,7 +196,7 @@ impl<D: Database> SqlStore<D> {
         loop {
             // Each page is committed, so a sweep that runs out of time has still made progress.
             if let Err(error) = in_time(self.sweep()).await {
-                tracing::debug!(%error, "could not sweep the lease table");
+                log::defer(move || tracing::debug!(%error, "could not sweep the lease table"));
             }
             sleep(Duration::from_millis(fastrand::u64(SWEEP_EVERY))).await;
         }
@@ -202,6 +210,11 @@ impl<D: Database> SqlStore<D> {
             memos.shrink_to(room);
         }
         self.pool.close_idle(IDLE_LIMIT).await;
+        *self.refusal.lock() = match self.pool.check().await {
+            Ok(()) => None,
+            Err(failure) if failure.fault == Fault::Unsafe => Some(failure.into()),
+            Err(failure) => return Err(failure),
+        };
         let unreadable: Vec<_> = self.unreadable.lock().iter().cloned().collect();
         let rows = self.pool.rows(&unreadable).await?;
         for key in unreadable

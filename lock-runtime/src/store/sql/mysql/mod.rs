@@ -1,5 +1,6 @@
 //! MySQL and MariaDB: a round is one [script].
 
+mod check;
 mod script;
 mod send;
 
@@ -7,7 +8,7 @@ use std::sync::Arc;
 
 use sqlx::error::DatabaseError;
 use sqlx::mysql::{MySqlConnectOptions, MySqlDatabaseError, MySqlSslMode};
-use sqlx::{AssertSqlSafe, ConnectOptions, Connection, MySqlConnection, Row as _};
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection, MySqlConnection};
 
 use super::database::{Database, Fault, Row, table_name};
 use super::pool::IDLE_LIMIT;
@@ -23,24 +24,16 @@ const WRITABLE: &str = "CONCAT(@@global.read_only) IN ('0', 'OFF')";
 /// For how many seconds the server keeps a silent connection that has no transaction.
 const REST: u64 = IDLE_LIMIT.as_secs() + 5;
 
-const TOO_MANY_PREPARED: u16 = 1461;
-
 struct MySql {
     servers: Servers<MySqlConnectOptions>,
     tables: Tables,
-}
-
-struct Link {
-    connection: MySqlConnection,
-    /// Whether the server [`takes_blocks`], and has had room for our prepared statements.
-    prepares_blocks: bool,
 }
 
 pub(crate) async fn open(mut url: StoreUrl, client: Client) -> Result<Arc<dyn Store>, StoreError> {
     let tables = Tables::new(Dialect::MySql, &table_name(&mut url))?;
     let tls = Tls::take(&mut url)?;
     let base = secured(MySqlConnectOptions::new(), &tls).disable_statement_logging();
-    // These suit the application's queries. Ours send only bytes and numbers, and prepare two at most.
+    // These suit the application's queries. Ours send only bytes and numbers, and prepare nothing.
     for name in [
         "charset",
         "collation",
@@ -93,36 +86,26 @@ fn secured(mut options: MySqlConnectOptions, tls: &Tls) -> MySqlConnectOptions {
     })
 }
 
-async fn connect(options: &MySqlConnectOptions) -> sqlx::Result<Link> {
+async fn connect(options: &MySqlConnectOptions) -> sqlx::Result<MySqlConnection> {
     let mut connection = options.connect().await?;
     // `net_write_timeout` frees the rows of a client that froze with a large answer unread.
-    // Only MariaDB reads the comment.
     let session = format!(
         "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
          SET SESSION autocommit = 1, completion_type = 0, sql_select_limit = 18446744073709551615,
              sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', innodb_lock_wait_timeout = 1,
-             net_write_timeout = 2, wait_timeout = {REST} /*M!, idle_transaction_timeout = 1 */;
-         SELECT VERSION() FROM DUAL WHERE {WRITABLE}"
+             net_write_timeout = 2, wait_timeout = {REST};
+         SELECT 1 FROM DUAL WHERE {WRITABLE}"
     );
     let session = sqlx::raw_sql(AssertSqlSafe(session));
-    let server = session.fetch_all(&mut connection).await?.pop();
-    let version: String = server.ok_or_else(read_only)?.try_get_unchecked(0)?;
-    Ok(Link {
-        connection,
-        prepares_blocks: takes_blocks(&version),
-    })
-}
-
-/// From 11.2, MariaDB parses a block's statements anew when a table has changed. That their
-/// parameters survive this has been seen on 11.8 only.
-fn takes_blocks(version: &str) -> bool {
-    let is_untested = (2..8).any(|minor| version.starts_with(&format!("11.{minor}.")));
-    version.contains("MariaDB") && !is_untested
+    if session.fetch_all(&mut connection).await?.is_empty() {
+        return Err(read_only());
+    }
+    Ok(connection)
 }
 
 #[async_trait]
 impl Database for MySql {
-    type Link = Link;
+    type Link = MySqlConnection;
 
     const CONNECTIONS: usize = CONNECTIONS;
     const TIDIES_WITHOUT_WAITING: bool = false;
@@ -147,31 +130,29 @@ impl Database for MySql {
         }
     }
 
-    async fn connect(&self) -> sqlx::Result<Link> {
+    async fn connect(&self) -> sqlx::Result<MySqlConnection> {
         self.servers.connect(connect).await
     }
 
-    async fn close(link: Link) -> sqlx::Result<()> {
-        link.connection.close().await
+    async fn close(link: MySqlConnection) -> sqlx::Result<()> {
+        link.close().await
     }
 
-    async fn query(&self, link: &mut Link, sql: &str) -> sqlx::Result<Vec<Row>> {
+    async fn query(&self, link: &mut MySqlConnection, sql: &str) -> sqlx::Result<Vec<Row>> {
         let statements = sqlx::raw_sql(AssertSqlSafe(sql));
-        let rows = statements.fetch_all(&mut link.connection).await?;
+        let rows = statements.fetch_all(link).await?;
         rows.iter().map(Row::read).collect()
     }
 
-    async fn write(&self, link: &mut Link, round: &Round) -> sqlx::Result<Written> {
-        if let Some(row) = round.lone_append().filter(|_| link.prepares_blocks) {
-            match self.send_block(link, row, round.stakes).await {
-                Err(error) if has_number(&error, TOO_MANY_PREPARED) => link.prepares_blocks = false,
-                outcome => return outcome,
-            }
-        }
-        self.send_script(link, round).await
+    async fn check(&self, link: &mut MySqlConnection) -> sqlx::Result<()> {
+        check::refuse_unsafe(link, &self.tables).await
     }
 
-    async fn roll_back(&self, link: &mut Link) -> sqlx::Result<()> {
+    async fn write(&self, link: &mut MySqlConnection, round: &Round) -> sqlx::Result<Written> {
+        self.send(link, round).await
+    }
+
+    async fn roll_back(&self, link: &mut MySqlConnection) -> sqlx::Result<()> {
         let sql = format!("ROLLBACK; SET wait_timeout = {REST}");
         self.query(link, &sql).await.map(drop)
     }

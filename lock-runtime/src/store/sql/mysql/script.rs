@@ -5,15 +5,15 @@
 //! of all counters. So the grants of a key draw their tokens one after another, whatever became
 //! of its row in between, and small rounds on other counters still commit side by side.
 //!
+//! The sum also keeps up with the server's clock, so that tokens rise through a failover. A grant
+//! adds what is missing to its own counter. Grants that run side by side each add it, so the sum
+//! overshoots. A long way therefore goes to one extra counter instead, where they take turns.
+//!
 //! An error ends a script with its transaction open. The client rolls back at once, and in case it
 //! is frozen, the script has first told the server to hang up after a second's silence.
 //!
 //! `read_only` does not bind a privileged user, so each script checks it: before it writes, and
 //! again after its commit, since a server can be demoted at any moment.
-//!
-//! Parsing and answering each statement costs more than writing one row. So on MariaDB a lone append
-//! is a prepared block of the same statements. There the session itself hangs up on a silent
-//! transaction.
 
 use std::collections::BTreeSet;
 
@@ -21,26 +21,23 @@ use super::super::database::{Database, list};
 use super::super::round::{Round, Stakes};
 use super::{MySql, REST, WRITABLE};
 
-impl MySql {
-    /// Its parameters are the key's slot if it may grant, and the key, version, span and records.
-    pub(super) fn block(&self, stakes: Stakes) -> String {
-        let raise = (stakes >= Stakes::Grant).then(|| self.raise("(?,1)") + ";");
-        let (raise, stamp) = (raise.unwrap_or_default(), self.stamp());
-        let append = self.append("(?,?,@now+?,CONCAT(@stamp,?))");
-        format!(
-            "BEGIN NOT ATOMIC
-                 START TRANSACTION; {raise} {stamp}; {append} RETURNING version, journal; COMMIT;
-                 IF NOT ({WRITABLE}) THEN SELECT 1; END IF;
-             END"
-        )
-    }
+/// How many counters the keys are spread over. Every release must use the same number.
+const SLOTS: u32 = 17;
 
+/// The counter that belongs to no key, and only makes up for time.
+const CLOCK_SLOT: u32 = SLOTS;
+
+/// The most microseconds that a key's counter makes up for. So the sum is never more than
+/// [`SLOTS`] times this ahead of the clock.
+const SHORT_WAY: u32 = 20_000;
+
+impl MySql {
     pub(super) fn script(&self, round: &Round) -> String {
         let leases = &self.tables.leases;
         let mut statements = Vec::new();
         if round.stakes >= Stakes::Grant {
             let slots: BTreeSet<_> = round.appends.iter().map(|row| slot(&row.key)).collect();
-            statements.push(self.raise(&list(slots, |slot| format!("({slot},1)"))));
+            statements.push(self.raise(&slots));
         }
         if !round.appends.is_empty() {
             let keys = list(&round.appends, |row| bytes(&row.key));
@@ -89,9 +86,19 @@ impl MySql {
         }
     }
 
-    fn raise(&self, slots: &str) -> String {
-        let tokens = &self.tables.tokens;
-        format!("INSERT INTO {tokens} VALUES {slots} ON DUPLICATE KEY UPDATE counter = counter + 1")
+    /// Raises and locks the counters, in order. There is at least one.
+    fn raise(&self, slots: &BTreeSet<u32>) -> String {
+        let (tokens, now) = (&self.tables.tokens, Self::NOW);
+        let own = slots.first().expect("a grant is an append");
+        let rows = list(slots, |slot| format!("({slot},1)"));
+        format!(
+            "SELECT {now} - COALESCE(SUM(counter), 0), COALESCE(SUM(counter * (slot = {own})), 0),
+                 COALESCE(SUM(counter * (slot = {CLOCK_SLOT})), 0)
+             INTO @behind, @own, @clock FROM {tokens};
+             INSERT INTO {tokens} VALUES {rows}, (IF(@behind > {SHORT_WAY}, {CLOCK_SLOT}, {own}),
+                 @behind + IF(@behind > {SHORT_WAY}, @clock, @own))
+             ON DUPLICATE KEY UPDATE counter = GREATEST(counter + 1, VALUES(counter))"
+        )
     }
 
     /// Sets `@now` and `@stamp`.
@@ -116,9 +123,9 @@ impl MySql {
 }
 
 /// The counter of a key. Every release must pick the same one.
-pub(super) fn slot(key: &str) -> u32 {
+fn slot(key: &str) -> u32 {
     let hash = |hash: u32, byte| hash.wrapping_mul(33).wrapping_add(u32::from(byte));
-    key.bytes().fold(0, hash) % 17
+    key.bytes().fold(0, hash) % SLOTS
 }
 
 pub(super) fn bytes(text: &str) -> String {

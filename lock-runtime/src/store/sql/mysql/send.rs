@@ -1,40 +1,24 @@
 //! Sending a round, and reading what became of its rows.
 
 use futures_util::TryStreamExt;
-use sqlx::{AssertSqlSafe, Either, Execute, Executor, Row as _};
+use sqlx::{AssertSqlSafe, Either, Executor, MySqlConnection, Row as _};
 
 use super::super::database::{Database, list};
-use super::super::round::{Append, Appended, Round, Stakes, Written};
+use super::super::round::{Appended, Round, Written};
 use super::super::server::read_only;
-use super::script::{bytes, slot};
-use super::{Link, MySql, has_number};
+use super::script::bytes;
+use super::{MySql, has_number};
 
 /// What a read-only server makes of the null in a stamp.
 const NULL_IN_COLUMN: u16 = 1048;
 
 impl MySql {
-    pub(super) async fn send_block(
+    pub(super) async fn send(
         &self,
-        link: &mut Link,
-        row: &Append,
-        stakes: Stakes,
-    ) -> sqlx::Result<Written> {
-        let mut block = sqlx::query(AssertSqlSafe(self.block(stakes)));
-        if stakes >= Stakes::Grant {
-            block = block.bind(slot(&row.key));
-        }
-        let block = block.bind(row.key.as_bytes()).bind(row.version);
-        let block = block.bind(row.span).bind(row.records.as_bytes());
-        Ok(link.run(block).await?.0)
-    }
-
-    pub(super) async fn send_script(
-        &self,
-        link: &mut Link,
+        link: &mut MySqlConnection,
         round: &Round,
     ) -> sqlx::Result<Written> {
-        let script = sqlx::raw_sql(AssertSqlSafe(self.script(round)));
-        let (mut written, counts) = link.run(script).await?;
+        let (mut written, counts) = run(link, self.script(round)).await?;
         // The delete stands alone or before the script's last three statements,
         // and tells only how many rows it hit.
         let hits = match counts[..] {
@@ -57,31 +41,24 @@ impl MySql {
     }
 }
 
-impl Link {
-    /// The appended rows, and how many rows each statement hit.
-    async fn run<'q>(
-        &mut self,
-        statements: impl Execute<'q, sqlx::MySql> + 'q,
-    ) -> sqlx::Result<(Written, Vec<u64>)> {
-        let results = self
-            .connection
-            .fetch_many(statements)
-            .try_collect::<Vec<_>>();
-        let results = match results.await {
-            Err(error) if has_number(&error, NULL_IN_COLUMN) => return Err(read_only()),
-            results => results?,
-        };
-        let (mut written, mut counts) = (Written::default(), Vec::new());
-        for result in results {
-            match result {
-                Either::Left(done) => counts.push(done.rows_affected()),
-                Either::Right(row) if row.len() == 1 => return Err(read_only()),
-                Either::Right(row) => {
-                    let journal = Appended::in_order(row.try_get_unchecked(1)?);
-                    written.note(row.try_get(0)?, Some(journal));
-                }
+/// Returns the appended rows, and how many rows each statement hit.
+async fn run(link: &mut MySqlConnection, script: String) -> sqlx::Result<(Written, Vec<u64>)> {
+    let script = sqlx::raw_sql(AssertSqlSafe(script));
+    let results = link.fetch_many(script).try_collect::<Vec<_>>();
+    let results = match results.await {
+        Err(error) if has_number(&error, NULL_IN_COLUMN) => return Err(read_only()),
+        results => results?,
+    };
+    let (mut written, mut counts) = (Written::default(), Vec::new());
+    for result in results {
+        match result {
+            Either::Left(done) => counts.push(done.rows_affected()),
+            Either::Right(row) if row.len() == 1 => return Err(read_only()),
+            Either::Right(row) => {
+                let journal = Appended::in_order(row.try_get_unchecked(1)?);
+                written.note(row.try_get(0)?, Some(journal));
             }
         }
-        Ok((written, counts))
     }
+    Ok((written, counts))
 }

@@ -4,9 +4,11 @@
 //! and can listen. One that goes through a pooler such as PgBouncer may get another session for
 //! each transaction, so it sends the settings and the values with every statement, and polls.
 
+mod check;
 mod listener;
 mod options;
 mod statement;
+mod tokens;
 
 use std::sync::Arc;
 
@@ -18,7 +20,7 @@ use self::listener::Listener;
 use self::options::Options;
 use self::statement::{FETCH_ANSWER, Statement, read_answer};
 use super::database::{Database, Fault, Row};
-use super::round::{Round, Written};
+use super::round::{Round, Stakes, Written};
 use super::server::{CONNECTIONS, read_only};
 use super::store::start;
 use crate::store::schema::Tables;
@@ -26,7 +28,9 @@ use crate::store::{Client, Store, StoreError, StoreUrl, Wakeup, async_trait};
 
 /// The table swings between empty and huge, so its statistics would only mislead the planner.
 /// `tcp_user_timeout` frees the rows of a client whose link dies under an answer.
-const SETTINGS: [&str; 5] = [
+/// sqlx would log the server's notices on the I/O thread.
+const SETTINGS: [&str; 6] = [
+    "client_min_messages = error",
     "lock_timeout = 200",
     "enable_seqscan = off",
     "jit = off",
@@ -77,6 +81,9 @@ fn first_text(rows: &[PgRow]) -> Option<&str> {
 }
 
 impl Postgres {
+    /// Like [`Database::NOW`], but read anew each time it is evaluated.
+    const CLOCK: &str = "(date_part('epoch', clock_timestamp()) * 1e6)::bigint";
+
     async fn link(&self, server: &PgConnectOptions) -> sqlx::Result<Link> {
         let mut connection = server.connect().await?;
         let session = examine(&mut connection, &self.options).await?;
@@ -93,19 +100,23 @@ impl Postgres {
     }
 }
 
+impl Session {
+    /// What each transaction has to start with.
+    fn preamble(self) -> String {
+        match self {
+            Self::Own => String::new(),
+            Self::Pooled => {
+                let settings = SETTINGS.map(|setting| format!("SET LOCAL {setting};"));
+                "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;".to_owned() + &settings.concat()
+            }
+        }
+    }
+}
+
 impl Link {
     /// Sends statements as text, which makes them one transaction.
     async fn send(&mut self, sql: &str) -> sqlx::Result<Vec<PgRow>> {
-        let sql = match self.session {
-            Session::Own => sql.to_owned(),
-            Session::Pooled => {
-                let settings = SETTINGS
-                    .map(|setting| format!("SET LOCAL {setting};"))
-                    .concat();
-                format!("SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {settings} {sql}")
-            }
-        };
-        let statements = sqlx::raw_sql(AssertSqlSafe(sql));
+        let statements = sqlx::raw_sql(AssertSqlSafe(self.session.preamble() + sql));
         statements.fetch_all(&mut self.connection).await
     }
 }
@@ -131,9 +142,11 @@ impl Database for Postgres {
         match (&*state, state.get(..2)) {
             // The last three are how `IF NOT EXISTS` loses a race.
             ("40001" | "40P01" | "23505" | "42P07" | "42710", _) => Fault::Conflict,
+            // This is how a `REVOKE` loses one.
+            ("XX000", _) if error.message().starts_with("tuple concurrently") => Fault::Conflict,
             ("55P03", _) => Fault::Blocked,
-            ("42P01", _) => Fault::MissingTable,
-            (_, Some("0A" | "22" | "23" | "28" | "3D" | "3F" | "42")) => Fault::Refused,
+            ("42P01" | "3F000", _) => Fault::MissingTable,
+            (_, Some("0A" | "22" | "23" | "28" | "3D" | "42")) => Fault::Refused,
             _ => Fault::Unavailable,
         }
     }
@@ -151,6 +164,14 @@ impl Database for Postgres {
         link.send(sql).await?.iter().map(Row::read).collect()
     }
 
+    async fn check(&self, link: &mut Link) -> sqlx::Result<()> {
+        check::refuse_unsafe(link, self.tables()).await
+    }
+
+    async fn secure(&self, link: &mut Link) -> sqlx::Result<()> {
+        check::secure(link, self.tables()).await
+    }
+
     async fn write(&self, link: &mut Link, round: &Round) -> sqlx::Result<Written> {
         let Statement { sql, values } = Statement::new(self.tables(), round, link.session)?;
         let mut rows = match values {
@@ -161,8 +182,13 @@ impl Database for Postgres {
             // The session is ours only until this script ends. `BEGIN` takes in what precedes it,
             // and comes late so that an error leaves no transaction to end.
             None => {
-                link.send(&format!("{sql}; BEGIN; COMMIT; {FETCH_ANSWER}"))
-                    .await?
+                let mut script = format!("{sql}; BEGIN; COMMIT; {FETCH_ANSWER}");
+                if round.stakes >= Stakes::Grant {
+                    let sequence = &self.tables().tokens;
+                    let raise = tokens::raise_in_transaction(sequence, round.appends.len());
+                    script = raise + &link.session.preamble() + &script;
+                }
+                link.send(&script).await?
             }
         };
         if first_text(&rows).is_none() {
@@ -170,6 +196,14 @@ impl Database for Postgres {
         }
         let written = first_text(&rows).and_then(read_answer);
         written.ok_or_else(|| sqlx::Error::Protocol("the statement's answer is garbled".into()))
+    }
+
+    async fn roll_back(&self, link: &mut Link) -> sqlx::Result<()> {
+        // The wait for the sequence's lock can time out just as the lock is granted.
+        if link.session == Session::Own {
+            link.send("SELECT pg_advisory_unlock_all()").await?;
+        }
+        Ok(())
     }
 
     fn wakeup(&self) -> Wakeup {

@@ -22,6 +22,7 @@ use sqlx::{Arguments, Encode, Type};
 use super::super::database::{Database, list};
 use super::super::round::{Appended, Round, Stakes, Written};
 use super::listener::{channel, payload};
+use super::tokens::{last_value, raise_in_statement};
 use super::{Postgres, Session};
 use crate::store::schema::Tables;
 
@@ -42,8 +43,7 @@ pub(super) struct Statement {
 impl Statement {
     pub fn new(tables: &Tables, round: &Round, session: Session) -> sqlx::Result<Self> {
         let (Tables { leases, tokens, .. }, now) = (tables, Postgres::NOW);
-        // A sequence that is new or was restarted has no last value.
-        let token = format!("coalesce(pg_sequence_last_value('{tokens}'), nextval('{tokens}'))");
+        let token = last_value(tokens);
         let mut values = Values((session == Session::Own).then(PgArguments::default));
         let (mut parts, mut lines) = (Vec::new(), vec!["SELECT '' AS line"]);
 
@@ -53,6 +53,12 @@ impl Statement {
             let versions = values.array(rows().map(|row| row.version))?;
             let spans = values.array(rows().map(|row| row.span))?;
             let records = values.array(rows().map(|row| &*row.records))?;
+            let raise = match session {
+                Session::Own if round.stakes >= Stakes::Grant => {
+                    raise_in_statement(tokens, round.appends.len())
+                }
+                _ => "true".to_owned(),
+            };
             parts.push(format!(
                 "appended AS (
                     INSERT INTO {leases} AS lease (lock_key, version, expires_at, journal)
@@ -60,6 +66,7 @@ impl Statement {
                         '@' || {token}::text || ' ' || now::text || chr(10) || records
                     FROM (SELECT unnest({keys}), unnest({versions}), unnest({spans}),
                         unnest({records}), {now}) AS given (name, version, span, records, now)
+                    WHERE {raise}
                     ON CONFLICT (lock_key) DO UPDATE SET version = excluded.version,
                         expires_at = greatest(lease.expires_at, excluded.expires_at),
                         journal = lease.journal || '@' || {token}::text
