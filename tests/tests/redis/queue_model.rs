@@ -35,8 +35,6 @@ const SCRIPT: &str = concat!(
     end
     redis.pcall = redis.call\n",
     include_str!("../../../lock-runtime/src/store/redis/batch.lua"),
-    include_str!("../../../lock-runtime/src/store/redis/helpers.lua"),
-    include_str!("../../../lock-runtime/src/store/redis/relay.lua"),
     include_str!("../../../lock-runtime/src/store/redis/queue.lua"),
     include_str!("../../../lock-runtime/src/store/redis/contended.lua"),
 );
@@ -67,7 +65,7 @@ struct Batch {
 fn mode() -> impl Strategy<Value = Mode> {
     let permits = select(vec![1, 2, 3, u32::MAX]);
     let counted = permits.prop_map(|n| Mode::Counted(NonZeroU32::new(n).unwrap()));
-    prop_oneof![1 => Just(Mode::Exclusive), 2 => Just(Mode::Shared), 3 => counted]
+    prop_oneof![3 => Just(Mode::Exclusive), 2 => Just(Mode::Shared), 3 => counted]
 }
 
 fn batch() -> impl Strategy<Value = Batch> {
@@ -270,16 +268,6 @@ impl Model<'_> {
 
 #[test]
 fn the_script_follows_the_queue_rule() {
-    check(mode());
-}
-
-/// The script has a short way for these.
-#[test]
-fn an_exclusive_key_is_passed_on_by_the_queue_rule() {
-    check(prop_oneof![6 => Just(Mode::Exclusive), 1 => mode()]);
-}
-
-fn check(mode: impl Strategy<Value = Mode>) {
     let (redis, script) = (Redis::start(), Script::new(SCRIPT));
     let server = std::cell::RefCell::new(redis.connection());
     let mut runner = TestRunner::new(Config {
@@ -289,7 +277,7 @@ fn check(mode: impl Strategy<Value = Mode>) {
         ..Config::default()
     });
     let outcome = runner.run(
-        &(vec(mode, OWNERS), vec(batch(), 1..30)),
+        &(vec(mode(), OWNERS), vec(batch(), 1..30)),
         |(modes, batches)| {
             let server = &mut *server.borrow_mut();
             redis::cmd("FLUSHALL").exec(server).unwrap();

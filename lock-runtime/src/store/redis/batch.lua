@@ -1,6 +1,6 @@
 -- Carries out a batch. Taking a free key and giving up an unshared one is done here, and the rest
--- is left to `relay.lua`, `queue.lua` and `contended.lua`, which follow. Lua builds their functions
--- anew in each call that reaches them, and that costs more than all of this file.
+-- is left to `queue.lua` and `contended.lua`, which follow. Lua builds their functions anew in each
+-- call that reaches them, and that costs more than all of this file.
 --
 -- KEYS   a key for each request, and then the token counter if any request acquires
 -- ARGV   for each run of like requests: its action, its length, the action's terms (six for an
@@ -24,8 +24,6 @@ local now, token, token_digits
 
 -- For each request that is left: its place in KEYS, and those of its run and its owner in ARGV.
 local left, count = {}, 0
--- For those of them that end their key's first entry, which has no minimum hold: the key's value.
-local ending = {}
 
 local first, run = 1, 1
 while ARGV[run] do
@@ -73,7 +71,6 @@ while ARGV[run] do
         free = free + 1
         freed[free] = KEYS[request]
       elseif value then
-        ending[request] = ends and value
         left[count + 1], left[count + 2], left[count + 3] = request, run, owners + request
         count = count + 3
       end

@@ -1,5 +1,25 @@
 -- Carries out, on their keys' queues, the requests that are still left.
 
+if not now then
+  local clock = call('TIME')
+  now = clock[1] * 1000000 + clock[2]
+end
+
+local has_written = token
+
+-- `expires` is that of the last entry.
+local function save(key, value, expires)
+  local ttl = digits(math.ceil((expires - now) / 1000))
+  -- A server that is out of memory refuses SET only as a script's first write.
+  has_written = has_written or call('PEXPIRE', key, ttl)
+  call('SET', key, value, 'PX', ttl)
+end
+
+-- A user without channel rights may not publish. The waiter's poll makes up for that.
+local function wake(owner, key)
+  redis.pcall('PUBLISH', 'lock-runtime:' .. string.sub(owner, 1, 16), key)
+end
+
 local reply = { token or 0 }
 
 local function report(request, outcome, number, text)
@@ -14,7 +34,7 @@ local queues, opened = {}, {}
 -- The key's queue, or nil if the key is missing or foreign.
 local function open(key)
   if not queues[key] then
-    local value = fetched[key] or redis.pcall('GET', key)
+    local value = redis.pcall('GET', key)
     if type(value) == 'string' then
       queues[key] = decode(value, now)
       opened[#opened + 1] = queues[key] and key

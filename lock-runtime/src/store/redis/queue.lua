@@ -1,6 +1,10 @@
 -- One key's queue: the copy of `store::Queue` that runs on the server. It makes no Redis call.
 
-local WAITER_TTL = 1000000
+local WAITER_TTL, OWNER_DIGITS = 1000000, 32
+
+local function digits(number)
+  return string.format('%.0f', number)
+end
 
 -- The live entries of a value, or nil if the value is not a queue of this format. An entry has only
 -- its `line` and what the grant rule reads, until it is unfolded.
@@ -10,18 +14,21 @@ local function decode(value, now)
   end
   local queue, at = {}, #FORMAT + 1
   while at <= #value do
-    local mode, state, expires, _, next_at = read_line(value, at)
-    if not expires then
+    local _, last, mode, state, expires =
+      string.find(value, '^ %d+ (%w+) (%a+) %d+ %d+ (%d+) ', at + OWNER_DIGITS)
+    if not last then
       return nil
     end
+    local line_end = string.find(value, '\n', last, true) or #value + 1
+    expires = tonumber(expires)
     if expires > now then
-      local line = string.sub(value, at, next_at - 2)
+      local line = string.sub(value, at, line_end - 1)
       queue[#queue + 1] = {
         line = line, owner = string.sub(line, 1, OWNER_DIGITS),
         mode = mode, state = state, expires = expires,
       }
     end
-    at = next_at
+    at = line_end + 1
   end
   return queue
 end

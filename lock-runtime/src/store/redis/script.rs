@@ -12,8 +12,6 @@ use crate::store::{Acquire, IfBusy, Operation, Owner, Request, Wakeup};
 
 pub(super) const SOURCE: &str = concat!(
     include_str!("batch.lua"),
-    include_str!("helpers.lua"),
-    include_str!("relay.lua"),
     include_str!("queue.lua"),
     include_str!("contended.lua")
 );
