@@ -1,14 +1,14 @@
-//! Any kind of store behind one interface, for what runs on all of them.
+//! One interface to the servers of any store, for tests that run on all of them.
 
 use std::panic::resume_unwind;
 use std::time::Duration;
 
-use sqlx::sqlite::SqliteConnectOptions;
+use sqlx::sqlite::{SqliteConnectOptions, SqliteRow};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Row};
 
 use crate::{
-    Cluster, Ensemble, Folder, MySql, Postgres, Process, Redis, Sentinel, Server, Settings,
-    ZooKeeper, wait_until,
+    Cluster, Ensemble, Folder, MySql, Postgres, Process, Redis, Replicated, Sentinel, Server,
+    Settings, ZooKeeper, wait_until,
 };
 
 const CHROOT: &str = "/locks";
@@ -35,13 +35,16 @@ pub enum Deployment {
     MySql(MySql),
     ZooKeeper(ZooKeeper),
     Ensemble(Box<Ensemble>),
+    RedisPair(Box<Replicated<Redis>>),
+    PostgresPair(Box<Replicated<Postgres>>),
+    MySqlPair(Box<Replicated<MySql>>),
 }
 
 impl Deployment {
     /// The ZooKeeper session timeout that [`url`](Self::url) asks for.
     pub const SESSION_TIMEOUT: Duration = Duration::from_secs(6);
 
-    /// Starts the smallest one of its kind.
+    /// Starts the fewest servers that make a store of that kind.
     pub fn start(kind: Kind) -> Self {
         match kind {
             Kind::Sqlite => Self::Sqlite(Folder::new()),
@@ -54,7 +57,7 @@ impl Deployment {
         }
     }
 
-    /// The server sweeps the folders that dead clients leave each second, not each minute.
+    /// Makes ZooKeeper remove the empty folders of dead clients every second, not every minute.
     pub fn zookeeper_settings() -> Settings {
         Settings::new().set("znode.container.checkIntervalMs", 1000)
     }
@@ -74,10 +77,13 @@ impl Deployment {
             Self::MySql(mysql) => mysql.url(),
             Self::ZooKeeper(zookeeper) => with_session(zookeeper.url()),
             Self::Ensemble(ensemble) => with_session(ensemble.url()),
+            Self::RedisPair(pair) => pair.url(),
+            Self::PostgresPair(pair) => pair.url(),
+            Self::MySqlPair(pair) => pair.url(),
         }
     }
 
-    /// All of its servers, Sentinels too.
+    /// All of its servers, Sentinels too. Of a pair, the primary comes first.
     pub fn servers(&self) -> Vec<&Server> {
         let redis = self.redis_nodes().iter();
         match self {
@@ -88,12 +94,20 @@ impl Deployment {
             Self::MySql(mysql) => vec![mysql],
             Self::ZooKeeper(zookeeper) => vec![zookeeper],
             Self::Ensemble(ensemble) => ensemble.nodes().iter().map(|node| &**node).collect(),
+            Self::RedisPair(pair) => vec![pair.primary(), pair.replica()],
+            Self::PostgresPair(pair) => vec![pair.primary(), pair.replica()],
+            Self::MySqlPair(pair) => vec![pair.primary(), pair.replica()],
         }
     }
 
-    /// Their ports, for a [`Proxy`](crate::Proxy).
+    /// The ports that clients connect to, for a [`Proxy`](crate::Proxy).
     pub fn ports(&self) -> Vec<u16> {
-        self.servers().into_iter().map(Server::port).collect()
+        match self {
+            Self::RedisPair(pair) => vec![pair.address().port()],
+            Self::PostgresPair(pair) => vec![pair.address().port()],
+            Self::MySqlPair(pair) => vec![pair.address().port()],
+            _ => self.servers().into_iter().map(Server::port).collect(),
+        }
     }
 
     /// Kills all of its servers.
@@ -116,7 +130,7 @@ impl Deployment {
         }
     }
 
-    /// How long the store keeps an entry of that lifetime after its process has died.
+    /// How long the store keeps a lease of that `lifetime` after its process has died.
     pub fn outlives_process(&self, lifetime: Duration) -> Duration {
         match self {
             Self::ZooKeeper(_) | Self::Ensemble(_) => Self::SESSION_TIMEOUT,
@@ -142,16 +156,18 @@ impl Deployment {
             Self::Sqlite(folder) => {
                 return sqlite(folder, "BEGIN IMMEDIATE; ROLLBACK", Duration::ZERO).is_err();
             }
-            Self::MySql(_) => "SELECT trx_id FROM information_schema.innodb_trx",
+            Self::MySql(_) | Self::MySqlPair(_) => {
+                "SELECT trx_id FROM information_schema.innodb_trx"
+            }
             _ => "SELECT pid FROM pg_stat_activity WHERE state LIKE 'idle in transaction%'",
         };
         !self.sql(open).is_empty()
     }
 
-    /// The names of all that it stores, but for token counters.
+    /// The names of everything that it stores, except token counters.
     pub fn residue(&self) -> Vec<String> {
         match self {
-            Self::Redis(_) | Self::Sentinel(_) | Self::Cluster(_) => {
+            Self::Redis(_) | Self::RedisPair(_) | Self::Sentinel(_) | Self::Cluster(_) => {
                 let nodes = self.redis_nodes().iter();
                 let keys = nodes.flat_map(|node| node.call::<Vec<Vec<u8>>>(&["KEYS", "*"]));
                 let keys = keys.map(|key| String::from_utf8_lossy(&key).into_owned());
@@ -159,8 +175,10 @@ impl Deployment {
                     .collect()
             }
             Self::Sqlite(_) => self.sql("SELECT CAST(lock_key AS TEXT) FROM lock_leases"),
-            Self::Postgres(_) => self.sql("SELECT encode(lock_key, 'escape') FROM lock_leases"),
-            Self::MySql(_) => self.sql("SELECT lock_key FROM lock_leases"),
+            Self::Postgres(_) | Self::PostgresPair(_) => {
+                self.sql("SELECT encode(lock_key, 'escape') FROM lock_leases")
+            }
+            Self::MySql(_) | Self::MySqlPair(_) => self.sql("SELECT lock_key FROM lock_leases"),
             Self::ZooKeeper(node) => node.children(CHROOT),
             Self::Ensemble(ensemble) => ensemble.leader().children(CHROOT),
         }
@@ -169,7 +187,7 @@ impl Deployment {
     /// Makes it answer new grants and renewals with an error, or stop doing so.
     pub fn refuse_writes(&self, refuse: bool) {
         let refusal = match self {
-            Self::Redis(_) | Self::Sentinel(_) | Self::Cluster(_) => {
+            Self::Redis(_) | Self::RedisPair(_) | Self::Sentinel(_) | Self::Cluster(_) => {
                 let replicas = if refuse { "9" } else { "0" };
                 for node in self.redis_nodes() {
                     node.call::<()>(&["CONFIG", "SET", "min-replicas-to-write", replicas]);
@@ -179,8 +197,8 @@ impl Deployment {
             Self::ZooKeeper(node) => return node.deny_access(CHROOT, refuse),
             Self::Ensemble(ensemble) => return ensemble.leader().deny_access(CHROOT, refuse),
             Self::Sqlite(_) => "BEGIN SELECT RAISE(ABORT, 'refused'); END",
-            Self::MySql(_) => "SIGNAL SQLSTATE '45000'",
-            Self::Postgres(_) => {
+            Self::MySql(_) | Self::MySqlPair(_) => "SIGNAL SQLSTATE '45000'",
+            Self::Postgres(_) | Self::PostgresPair(_) => {
                 self.sql(
                     "CREATE OR REPLACE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql
                      AS 'BEGIN RAISE ''refused''; END'",
@@ -193,7 +211,9 @@ impl Deployment {
                 _ if refuse => format!(
                     "CREATE TRIGGER no_{event} BEFORE {event} ON lock_leases FOR EACH ROW {refusal}"
                 ),
-                Self::Postgres(_) => format!("DROP TRIGGER no_{event} ON lock_leases"),
+                Self::Postgres(_) | Self::PostgresPair(_) => {
+                    format!("DROP TRIGGER no_{event} ON lock_leases")
+                }
                 _ => format!("DROP TRIGGER no_{event}"),
             });
         }
@@ -202,18 +222,21 @@ impl Deployment {
     fn redis_nodes(&self) -> &[Redis] {
         match self {
             Self::Redis(redis) => std::slice::from_ref(redis),
+            Self::RedisPair(pair) => std::slice::from_ref(pair.primary()),
             Self::Sentinel(group) => group.nodes(),
             Self::Cluster(cluster) => cluster.nodes(),
             _ => &[],
         }
     }
 
-    /// Runs a statement, and returns its one column.
-    fn sql(&self, statement: &str) -> Vec<String> {
+    /// Runs statements on a SQL store. Returns a line for each row, with tabs between columns.
+    pub fn sql(&self, statement: &str) -> Vec<String> {
         let rows = match self {
             Self::Sqlite(folder) => return sqlite(folder, statement, crate::PATIENCE).unwrap(),
             Self::Postgres(postgres) => postgres.sql("postgres", statement),
             Self::MySql(mysql) => mysql.sql("test", statement),
+            Self::PostgresPair(pair) => pair.primary().sql("postgres", statement),
+            Self::MySqlPair(pair) => pair.primary().sql("test", statement),
             _ => panic!("this store is no SQL database"),
         };
         rows.lines().map(str::to_owned).collect()
@@ -223,11 +246,19 @@ impl Deployment {
 fn sqlite(folder: &Folder, statements: &str, patience: Duration) -> sqlx::Result<Vec<String>> {
     block_on(async {
         let options = SqliteConnectOptions::new().filename(folder.file("locks.db"));
-        let mut connection = options.busy_timeout(patience).connect().await?;
+        let mut connection = options
+            .create_if_missing(true)
+            .busy_timeout(patience)
+            .connect()
+            .await?;
         let rows = sqlx::raw_sql(AssertSqlSafe(statements)).fetch_all(&mut connection);
         let rows = rows.await;
         connection.close().await?;
-        rows?.iter().map(|row| row.try_get(0)).collect()
+        let line = |row: &SqliteRow| {
+            let columns = (0..row.len()).map(|column| row.try_get_unchecked::<&str, _>(column));
+            Ok(columns.collect::<sqlx::Result<Vec<_>>>()?.join("\t"))
+        };
+        rows?.iter().map(line).collect()
     })
 }
 

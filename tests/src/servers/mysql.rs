@@ -65,7 +65,7 @@ impl MySql {
             command.arg(format!("--defaults-file={file}"));
             command
         };
-        let command = if let Some(mysqld) = mysqld {
+        let mut command = if let Some(mysqld) = mysqld {
             run(configured(mysqld.clone()).arg("--initialize-insecure"));
             configured(mysqld)
         } else {
@@ -73,6 +73,7 @@ impl MySql {
                 .args(["--auth-root-authentication-method=normal", "--skip-test-db"]));
             configured(daemon("mariadbd"))
         };
+        command.envs(settings.environment);
         let number = port.get();
         let server = Server::spawn(command, folder, port, Signal::SIGKILL, move || {
             try_run(&mut client(

@@ -50,7 +50,9 @@ impl Postgres {
             .args("-D data -U postgres -A trust -E UTF8 --no-locale --no-sync".split(' ')));
 
         let mut command = unprivileged(program("postgres"), &folder);
-        command.args(["-D", "data"]);
+        command
+            .args(["-D", "data"])
+            .envs(settings.environment.clone());
         for (name, value) in ours.then(&settings).entries() {
             command.args(["-c", &format!("{name}={value}")]);
         }

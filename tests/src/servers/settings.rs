@@ -10,6 +10,7 @@ use crate::tls::Pems;
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     entries: Vec<(String, String)>,
+    pub(super) environment: Vec<(String, String)>,
     pub(super) durable: bool,
     pub(super) tls: Option<Pems>,
 }
@@ -24,6 +25,12 @@ impl Settings {
     /// It overrides ours.
     pub fn set(mut self, name: &str, value: impl Display) -> Self {
         self.entries.push((name.to_owned(), value.to_string()));
+        self
+    }
+
+    /// Adds an environment variable of a Postgres or MySQL server.
+    pub fn env(mut self, name: &str, value: impl Display) -> Self {
+        self.environment.push((name.to_owned(), value.to_string()));
         self
     }
 
