@@ -75,6 +75,7 @@ async fn a_hold_outlives_a_failover_of_the_only_known_node() {
     assert_busy(&b, "seat").await;
     until_subscribed(cluster.primary_of("lock:seat"), 2).await;
     drop(pass_on(guard, &b).await);
+    assert_never_paused(cluster.primary_of("lock:seat"));
 }
 
 #[tokio::test]

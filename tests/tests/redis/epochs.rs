@@ -22,7 +22,8 @@ fn pair(group: &Sentinel) -> (&Redis, &Redis) {
 
 async fn connect_through(ports: [u16; 2]) -> Locks {
     let hosts = ports.map(|port| format!("127.0.0.1:{port}")).join(",");
-    connect(&format!("redis+sentinel://{hosts}/{}", Sentinel::SERVICE)).await
+    let url = format!("redis+sentinel://{hosts}/{}", Sentinel::SERVICE);
+    connect(&with_short_pause(&url)).await
 }
 
 async fn grants_on(locks: &Locks, primary: &Redis) -> bool {
@@ -79,7 +80,7 @@ async fn a_new_client_does_not_go_by_the_fastest_sentinel() {
 #[tokio::test]
 async fn a_group_that_is_set_up_anew_is_followed() {
     let (group, new) = (group(7), &Redis::start());
-    let locks = connect(&group.url()).await;
+    let locks = connect(&with_short_pause(&group.url())).await;
     assert!(grants_on(&locks, group.primary()).await);
     let (name, port) = (Sentinel::SERVICE, new.port().to_string());
     for member in group.sentinels() {

@@ -31,7 +31,9 @@ async fn holders_get_their_time_after_a_slow_load() {
     let redis = slow_loader();
     fill(&redis, Duration::from_secs(3));
     redis.call::<()>(&["SAVE"]);
-    let (a, b) = (connect(&redis.url()).await, connect(&redis.url()).await);
+    // Without the recovery pause, the start-up delay is all that keeps the next holder out.
+    let url = format!("{}?recovery_pause=0s", redis.url());
+    let (a, b) = (connect(&url).await, connect(&url).await);
     let guard = hold(&a, "seat").await;
     let mut still_loading = Instant::now();
     redis.respawn();
@@ -49,7 +51,7 @@ async fn holders_get_their_time_after_a_slow_load() {
         assert!(still_loading.elapsed() >= Duration::from_secs(2), "{key}");
         assert!(!guard.is_held());
     };
-    let newcomer = async { enter(&connect(&redis.url()).await, "other").await };
+    let newcomer = async { enter(&connect(&url).await, "other").await };
     tokio::join!(enter(&b, "seat"), newcomer);
 }
 
@@ -82,7 +84,8 @@ async fn a_replica_counts_only_once_it_has_loaded() {
 async fn a_replica_that_has_had_nothing_to_confirm_is_waited_for() {
     let primary = Redis::with(Settings::new().set("repl-ping-replica-period", 3600));
     let replica = primary.replica();
-    let locks = connect(&primary.url()).await;
+    // With a recovery pause, connecting would write the marker.
+    let locks = connect(&format!("{}?recovery_pause=0s", primary.url())).await;
     assert_mentions(&primary.info("replication")["slave0"], "offset=0,");
     replica.freeze();
     for _ in 0..2 {

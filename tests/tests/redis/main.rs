@@ -2,11 +2,14 @@
 
 mod access;
 mod cluster;
+mod disguise;
 mod epochs;
+mod failover;
 mod foreign;
 mod listing;
 mod loading;
 mod queue_model;
+mod recovery;
 mod replicas;
 mod resharding;
 mod sentinel;

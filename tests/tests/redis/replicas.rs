@@ -6,12 +6,12 @@ use crate::support::*;
 async fn a_grant_outlives_its_primary() {
     let primary = Redis::start();
     let replica = primary.replica();
-    let a = connect(&primary.url()).await;
+    let a = connect(&with_short_pause(&primary.url())).await;
     let guard = hold_for(&a, "seat", 3 * SHORT_TTL).await;
     primary.kill();
     replica.call::<()>(&["REPLICAOF", "NO", "ONE"]);
 
-    let b = connect(&replica.url()).await;
+    let b = connect(&with_short_pause(&replica.url())).await;
     assert_busy(&b, "seat").await;
     let next = hold(&b, "seat").await;
     assert!(!guard.is_held());
@@ -74,7 +74,7 @@ async fn replica_ack_off_does_not_wait() {
 #[tokio::test]
 async fn a_replica_is_named_as_one_and_serves_once_promoted() {
     let (server, other) = (Redis::start(), Redis::start());
-    let locks = connect(&server.url()).await;
+    let locks = connect(&with_short_pause(&server.url())).await;
     server.call::<()>(&["REPLICAOF", "127.0.0.1", &other.port().to_string()]);
     for report in [failure(&locks, "seat").await, refusal(&server.url()).await] {
         assert_mentions(&report, "replica");

@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use lock_tests::{Cluster, Redis, wait_until};
+use lock_tests::{Cluster, Redis, eventually, wait_until};
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
@@ -123,12 +123,37 @@ async fn contenders_take_turns_with_rising_tokens_while_slots_move() {
 }
 
 #[tokio::test]
+async fn moving_the_slot_of_a_marker_starts_no_pause() {
+    let cluster = Cluster::start();
+    let locks = connect(&cluster.url()).await;
+    let (marker,): (String,) = cluster.nodes()[2].call(&["KEYS", "*"]);
+    let migration = Migration::begin(&cluster, &marker);
+    migration.carry(&marker);
+    let grant_everywhere = async || {
+        for guard in hold_many(&locks, 20).await {
+            guard.release().await.unwrap();
+        }
+    };
+    grant_everywhere().await;
+    migration.finish();
+    eventually("the node has a new marker", async || {
+        grant_everywhere().await;
+        cluster.nodes()[2]
+            .call::<Vec<String>>(&["KEYS", "*:[A-Z]*"])
+            .len()
+            == 1
+    })
+    .await;
+    assert!(cluster.nodes().iter().all(|node| calls(node, "hset") == 0));
+}
+
+#[tokio::test]
 async fn a_slot_takes_its_token_counter_along() {
     let cluster = Cluster::start();
     let locks = connect(&cluster.url()).await;
     locks.lock("seat").run(async {}).await.unwrap();
     let node = cluster.primary_of("lock:seat");
-    let (counter,): (String,) = node.call(&["KEYS", "*"]);
+    let (counter,): (String,) = node.call(&["KEYS", "*:[a-z][a-z][a-z][a-z]"]);
     node.call::<()>(&["SET", &counter, "8000000000000000"]);
     Migration::begin(&cluster, "lock:seat").finish();
     let guard = try_once(&locks, "seat").await.unwrap();

@@ -27,6 +27,7 @@ async fn a_hold_outlives_a_failover() {
     assert_busy(&b, "seat").await;
     until_subscribed(group.primary(), 2).await;
     drop(pass_on(guard, &b).await);
+    assert_never_paused(group.primary());
 }
 
 #[tokio::test]
@@ -38,6 +39,7 @@ async fn a_frozen_primary_is_left_behind() {
     assert_busy(&b, "seat").await;
     until_subscribed(group.primary(), 2).await;
     drop(pass_on(guard, &b).await);
+    assert_never_paused(group.primary());
 }
 
 #[tokio::test]
@@ -65,9 +67,10 @@ async fn every_grant_during_a_planned_failover_reaches_the_new_primary() {
     group.sentinels()[0].call::<()>(&["SENTINEL", "FAILOVER", Sentinel::SERVICE]);
     eventually("the new primary grants", async || {
         guards.push(hold(&locks, &format!("seat:{}", guards.len())).await);
-        calls(new, "evalsha") > 0
+        calls(new, "evalsha") > 2
     })
     .await;
+    assert_never_paused(new);
     for guard in &guards {
         assert!(new.call::<bool>(&["EXISTS", &format!("lock:{}", guard.key())]));
     }

@@ -6,9 +6,10 @@ use lock_tests::{Fault, Proxy, Redis, Settings, eventually, soon};
 use crate::support::*;
 
 #[tokio::test]
-async fn an_uncontended_call_is_two_scripts_and_leaves_only_the_counter() {
+async fn an_uncontended_call_is_two_scripts_and_leaves_only_the_counter_and_the_marker() {
     let redis = Redis::start();
     let locks = connect(&redis.url()).await;
+    let before = calls(&redis, "evalsha");
     for _ in 0..10 {
         locks
             .lock("seat")
@@ -17,10 +18,14 @@ async fn an_uncontended_call_is_two_scripts_and_leaves_only_the_counter() {
             .await
             .unwrap();
     }
-    assert_eq!(calls(&redis, "evalsha"), 20);
+    assert_eq!(calls(&redis, "evalsha") - before, 20);
     assert_eq!(calls(&redis, "publish") + calls(&redis, "wait"), 0);
-    let keys: Vec<String> = redis.call(&["KEYS", "*"]);
-    assert_eq!(keys, ["lock:#fencing-token:main"]);
+    let mut keys: Vec<String> = redis.call(&["KEYS", "*"]);
+    keys.sort();
+    assert_eq!(
+        keys,
+        ["lock:#fencing-token:MAIN", "lock:#fencing-token:main"]
+    );
 }
 
 #[tokio::test]
@@ -122,23 +127,6 @@ async fn a_flushed_script_is_loaded_again() {
 }
 
 #[tokio::test]
-async fn after_a_restart_the_holder_stops_before_anyone_else_enters() {
-    let redis = Redis::start();
-    let (a, b) = (connect(&redis.url()).await, connect(&redis.url()).await);
-    let guard = hold(&a, "seat").await;
-    let enter = async |locks: &lock_runtime::Locks| {
-        let next = hold(locks, "seat").await;
-        assert!(!guard.is_held());
-        assert!(next.token() > guard.token());
-        let uptime: u32 = redis.info("server")["uptime_in_seconds"].parse().unwrap();
-        assert!(uptime >= 2);
-    };
-    redis.restart();
-    let newcomer = async { enter(&connect(&redis.url()).await).await };
-    tokio::join!(enter(&b), newcomer);
-}
-
-#[tokio::test]
 async fn a_hold_outlives_the_restart_of_a_durable_server() {
     let redis = Redis::with(Settings::new().durable());
     let (a, b) = (connect(&redis.url()).await, connect(&redis.url()).await);
@@ -146,12 +134,13 @@ async fn a_hold_outlives_the_restart_of_a_durable_server() {
     redis.restart();
     assert_busy(&b, "seat").await;
     drop(pass_on(guard, &b).await);
+    assert_never_paused(&redis);
 }
 
 #[tokio::test]
 async fn a_server_that_is_down_is_named_and_then_found_again() {
     let redis = Redis::start();
-    let locks = connect(&redis.url()).await;
+    let locks = connect(&with_short_pause(&redis.url())).await;
     redis.kill();
     for report in [failure(&locks, "seat").await, refusal(&redis.url()).await] {
         assert_mentions(&report, &format!("127.0.0.1:{}", redis.port()));

@@ -11,6 +11,13 @@ pub const SHORT_TTL: Duration = Duration::from_secs(3);
 /// A lease that no test outlasts.
 pub const LONG_TTL: Duration = Duration::from_secs(600);
 
+/// The `recovery_pause` of the tests that wait for it to end.
+pub const PAUSE: Duration = Duration::from_secs(5);
+
+pub fn with_short_pause(url: &str) -> String {
+    format!("{url}?recovery_pause={PAUSE:?}")
+}
+
 pub async fn try_connect(url: &str) -> Result<Locks, LockError> {
     Locks::builder().backend("redis", url).connect().await
 }
@@ -95,7 +102,7 @@ pub async fn pass_on(guard: Guard, next: &Locks) -> Guard {
     inherited
 }
 
-/// The server's keys, without the token counters.
+/// The server's keys, without the token counters and the marker.
 pub fn lock_keys(redis: &Redis) -> Vec<String> {
     let mut keys: Vec<String> = redis.call(&["KEYS", "*"]);
     keys.retain(|key| !key.contains("#fencing-token:"));
@@ -122,4 +129,12 @@ pub async fn until_subscribed(redis: &Redis, clients: usize) {
 pub async fn hold_many(locks: &Locks, count: usize) -> Vec<Guard> {
     let keys: Vec<_> = (0..count).map(|n| format!("seat:{n}")).collect();
     join_all(keys.iter().map(|key| hold_for(locks, key, SHORT_TTL))).await
+}
+
+/// Checks the end of the recovery pause in the server's marker.
+#[track_caller]
+pub fn assert_never_paused(redis: &Redis) {
+    let (name,): (String,) = redis.call(&["KEYS", "*#fencing-token:[A-Z]*"]);
+    let marker: String = redis.call(&["GET", &name]);
+    assert_eq!(marker.split(' ').nth(2), Some("0"), "{marker}");
 }

@@ -15,6 +15,8 @@ async fn a_bad_url_says_the_fix_and_hides_the_password() {
         ("redis", "?min_replicas=some", "whole number"),
         ("redis", "?replica_ack=no", "`on` or `off`"),
         ("redis", "?replica_ack=off&min_replicas=1", "contradicts"),
+        ("redis", "?recovery_pause=500ms", "from 1s to 1h"),
+        ("redis", "?recovery_pause=30", "0s for none"),
         ("redis", "?eviction=yes", "`allow`"),
         ("redis", "?min_replica=1", "min_replicas"),
         (

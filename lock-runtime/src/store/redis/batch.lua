@@ -3,7 +3,7 @@
 -- call that reaches them, and that costs more than all of this file.
 --
 -- KEYS   a key for each request, and then the token counter if any request acquires
--- ARGV   for each run of like requests: its action, its length, the action's terms (six for an
+-- ARGV   for each run of similar requests: its action, its length, the action's terms (six for an
 --        acquire, otherwise one), and an owner for each request. The runs are in the order of
 --        `Task::rank`, so that leaving a request for later changes no outcome
 -- Reply  the token of the batch's grants or, if any request did not simply succeed, a list of the
@@ -21,8 +21,19 @@
 local FORMAT = 'lock-runtime/1\n'
 local call, KEYS, ARGV = redis.call, KEYS, ARGV
 local now, token, token_digits
+-- During a recovery pause the counter is not a string (see `block_counter.lua`), and there is no token.
+local is_paused
 
--- For each request that is left: its place in KEYS, and those of its run and its owner in ARGV.
+-- Takes the reply of a protected GET, and raises any other error in it.
+local function is_wrong_type(reply)
+  if type(reply) == 'table' and not string.find(reply.err, 'WRONGTYPE', 1, true) then
+    error(reply)
+  end
+  return type(reply) == 'table'
+end
+
+-- Three numbers for each request that is left to `contended.lua`: the index of its key in KEYS, and
+-- the indices of its run and its owner in ARGV.
 local left, count = {}, 0
 
 local first, run = 1, 1
@@ -37,20 +48,24 @@ while ARGV[run] do
     local clock = call('TIME')
     local since = clock[1] .. string.sub('00000' .. clock[2], -6)
     now = tonumber(since)
-    if not token then
-      -- One token serves the batch: its grants of one key hold side by side, so none excludes
-      -- another. The clock keeps tokens rising when the counter is lost, and the counter when the
-      -- clock goes back.
+    if not token and not is_paused then
       local counter = KEYS[#KEYS]
-      token = math.max((tonumber(call('GET', counter)) or 0) + 1, now)
-      token_digits = token == now and since or string.format('%.0f', token)
-      call('SET', counter, token_digits)
+      local last_token = redis.pcall('GET', counter)
+      is_paused = is_wrong_type(last_token)
+      if not is_paused then
+        -- One token serves the batch: its grants of one key hold side by side, so none excludes
+        -- another. The clock keeps tokens rising when the counter is lost, and the counter when the
+        -- clock goes back.
+        token = math.max((tonumber(last_token) or 0) + 1, now)
+        token_digits = token == now and since or string.format('%.0f', token)
+        call('SET', counter, token_digits)
+      end
     end
-    local details = ' ' .. at_least .. ' ' .. mode .. ' held ' .. token_digits .. ' ' .. since
-      .. string.format(' %.0f ', now + life) .. label
+    local details = token and ' ' .. at_least .. ' ' .. mode .. ' held ' .. token_digits .. ' '
+      .. since .. string.format(' %.0f ', now + life) .. label
     for request = first, last do
-      local value = FORMAT .. ARGV[owners + request] .. details
-      if not call('SET', KEYS[request], value, 'NX', 'PX', life_ms) then
+      local value = token and FORMAT .. ARGV[owners + request] .. details
+      if is_paused or not call('SET', KEYS[request], value, 'NX', 'PX', life_ms) then
         left[count + 1], left[count + 2], left[count + 3] = request, run, owners + request
         count = count + 3
       end
@@ -58,8 +73,8 @@ while ARGV[run] do
 
   elseif (action == 'release' or action == 'withdraw') and ARGV[run + 2] == 'first' then
     owners = owners + 1
-    -- The only entry of a key, if it has no minimum hold, leaves nobody to wake and nothing to keep.
-    -- The term is `again` for keys that the batch has named already, whose values may be long.
+    -- A key can simply be deleted if its only entry leaves and has no minimum hold. A key that the
+    -- batch has named before has the term `again`, and is not read twice, since its value may be long.
     local values, freed, free = call('MGET', unpack(KEYS, first, last)), {}, 0
     local find, byte, ZERO = string.find, string.byte, 48
     local owner_at, at_least_at = #FORMAT + 1, #FORMAT + 34

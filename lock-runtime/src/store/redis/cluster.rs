@@ -1,64 +1,69 @@
-//! A cluster's layout, from `CLUSTER SLOTS`.
+//! A cluster's topology, from `CLUSTER SLOTS`.
+//!
+//! The crate's cluster client is not used, because `WAIT` must follow the writes on their own
+//! connection, and that client chooses the connection itself and resends after an I/O error.
 
 use futures_util::future::select_ok;
 use redis::Value;
 
-use super::dial::Address;
+use super::connection::Address;
+use super::discovery::{NodeConnections, TopologyMap, UNSERVED};
 use super::error::unexpected_reply;
 use super::names::SLOTS;
-use super::scout::{Layout, Links};
 use crate::store::StoreError;
 
 /// Asking a few at once keeps a frozen node from delaying the answer.
 const ASKED_AT_ONCE: usize = 3;
 
-pub(super) async fn discover(links: &Links, mut nodes: Vec<Address>) -> Result<Layout, StoreError> {
+pub(super) async fn discover(
+    connections: &NodeConnections,
+    mut nodes: Vec<Address>,
+) -> Result<TopologyMap, StoreError> {
     fastrand::shuffle(&mut nodes);
     let mut failure = unexpected_reply();
     for nodes in nodes.chunks(ASKED_AT_ONCE) {
-        match select_ok(nodes.iter().map(|node| Box::pin(ask(links, node)))).await {
-            Ok((layout, _)) => return Ok(layout),
+        match select_ok(nodes.iter().map(|node| Box::pin(ask(connections, node)))).await {
+            Ok((topology, _)) => return Ok(topology),
             Err(error) => failure = error,
         }
     }
     Err(failure)
 }
 
-/// For a cluster behind a plain `redis://` URL. If `door` is its only primary, that address stays
+/// For a cluster behind a plain `redis://` URL. If `seed` is its only primary, that address stays
 /// in use, since the one that the node announces may be behind a port mapping.
-pub(super) async fn discover_behind(
-    links: &Links,
-    door: &Address,
+pub(super) async fn discover_from_plain_url(
+    connections: &NodeConnections,
+    seed: &Address,
     nodes: Vec<Address>,
-) -> Result<Layout, StoreError> {
+) -> Result<TopologyMap, StoreError> {
     let mut commands = redis::pipe();
     commands.cmd("CLUSTER").arg("NODES");
     let owns_every_slot = |line: &str| line.contains("myself") && line.ends_with(" 0-16383");
-    let members = links.ask(door, &commands).await;
-    match members.and_then(|replies| door.read::<(String,)>(Value::Array(replies))) {
-        Ok((members,)) if members.lines().any(owns_every_slot) => Ok(Layout {
+    let members = connections.ask(seed, &commands).await;
+    match members.and_then(|replies| seed.read::<(String,)>(Value::Array(replies))) {
+        Ok((members,)) if members.lines().any(owns_every_slot) => Ok(TopologyMap {
             slots: Some(vec![0; SLOTS]),
-            ..Layout::single(door.clone())
+            ..TopologyMap::single(seed.clone())
         }),
-        _ => discover(links, nodes).await,
+        _ => discover(connections, nodes).await,
     }
 }
 
-async fn ask(links: &Links, node: &Address) -> Result<Layout, StoreError> {
+async fn ask(connections: &NodeConnections, node: &Address) -> Result<TopologyMap, StoreError> {
     let mut commands = redis::pipe();
     commands.cmd("CLUSTER").arg("SLOTS");
-    let reply = links.ask(node, &commands).await?.pop();
+    let reply = connections.ask(node, &commands).await?.pop();
     let ranges: Value = node.read(reply.ok_or_else(unexpected_reply)?)?;
     match parse(node, &ranges).ok_or_else(unexpected_reply)? {
-        layout if layout.primaries.is_empty() => Err(StoreError::unavailable(format!(
+        topology if topology.primaries.is_empty() => Err(StoreError::unavailable(format!(
             "{node}: the cluster has assigned no slots"
         ))),
-        layout => Ok(layout),
+        topology => Ok(topology),
     }
 }
 
-/// A slot that nobody serves falls to the first primary, which answers that the cluster is down.
-fn parse(asked: &Address, ranges: &Value) -> Option<Layout> {
+fn parse(asked: &Address, ranges: &Value) -> Option<TopologyMap> {
     let mut served = Vec::new();
     let mut replicas = Vec::new();
     for range in ranges.as_sequence()? {
@@ -72,12 +77,12 @@ fn parse(asked: &Address, ranges: &Value) -> Option<Layout> {
     }
     // The order of the primaries numbers the partitions, so it must not depend on who answered.
     let primaries = distinct(served.iter().map(|(_, primary)| primary.clone()).collect());
-    let mut slots = vec![0; SLOTS];
+    let mut slots = vec![UNSERVED; SLOTS];
     for (range, primary) in served {
-        let place = primaries.binary_search(&primary).ok()?;
-        slots.get_mut(range)?.fill(place.try_into().ok()?);
+        let index = primaries.binary_search(&primary).ok()?;
+        slots.get_mut(range)?.fill(index.try_into().ok()?);
     }
-    Some(Layout {
+    Some(TopologyMap {
         primaries,
         slots: Some(slots),
         replicas: distinct(replicas),

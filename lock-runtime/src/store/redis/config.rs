@@ -1,42 +1,54 @@
 //! What a Redis URL asks for.
 
+use std::time::Duration;
+
 use redis::RedisConnectionInfo;
 
-use super::dial::{Address, Dialer};
+use super::connection::{Address, Connector};
 use super::tls::Tls;
+use crate::duration::parse_duration;
 use crate::store::url::Topology;
 use crate::store::{StoreError, StoreUrl};
 
-pub(super) struct Config {
+/// As long as the default `ttl`, so that a default lease is not shortened.
+const DEFAULT_RECOVERY_PAUSE: Duration = Duration::from_secs(30);
+
+pub(super) struct RedisConfig {
     pub deployment: Deployment,
     /// The URL's hosts. There is at least one.
     pub seeds: Vec<Address>,
     /// Connects to the servers that keep locks.
-    pub dialer: Dialer,
+    pub connector: Connector,
     pub replica_ack: ReplicaAck,
     pub allows_eviction: bool,
+    /// How long grants pause after a loss, and so the longest lease. `None` turns both off.
+    pub recovery_pause: Option<Duration>,
 }
 
 pub(super) enum Deployment {
     Single,
-    Sentinel { name: String, dialer: Box<Dialer> },
+    Sentinel {
+        name: String,
+        connector: Box<Connector>,
+    },
     Cluster,
 }
 
 /// Which replicas must have a grant or a renewal before it counts.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum ReplicaAck {
     Off,
     Connected { at_least: usize },
 }
 
-impl Config {
+impl RedisConfig {
     pub fn new(mut url: StoreUrl, topology: Topology, tls: bool) -> Result<Self, StoreError> {
         let tls = Tls::from_url(&mut url, tls)?;
         let replica_ack = replica_ack(&mut url)?;
         let allows_eviction = url
             .take_parsed("eviction", "`allow` or `refuse`", either("allow", "refuse"))?
             .unwrap_or(false);
+        let recovery_pause = recovery_pause(&mut url)?;
         let path = url.path.trim_end_matches('/').to_owned();
         let (deployment, database, default_port) = match topology {
             Topology::Single => (Deployment::Single, &*path, 6379),
@@ -52,9 +64,10 @@ impl Config {
         Ok(Self {
             deployment,
             seeds,
-            dialer: Dialer { login, tls },
+            connector: Connector { login, tls },
             replica_ack,
             allows_eviction,
+            recovery_pause,
         })
     }
 }
@@ -76,6 +89,16 @@ fn replica_ack(url: &mut StoreUrl) -> Result<ReplicaAck, StoreError> {
     }
 }
 
+fn recovery_pause(url: &mut StoreUrl) -> Result<Option<Duration>, StoreError> {
+    let allowed = Duration::from_secs(1)..=Duration::from_hours(1);
+    let parse = |text: &str| {
+        let pause = parse_duration(text).ok();
+        pause.filter(|pause| pause.is_zero() || allowed.contains(pause))
+    };
+    let pause = url.take_parsed("recovery_pause", "from 1s to 1h, or 0s for none", parse)?;
+    Ok(Some(pause.unwrap_or(DEFAULT_RECOVERY_PAUSE)).filter(|pause| !pause.is_zero()))
+}
+
 fn sentinel(url: &mut StoreUrl, name: &str, tls: &Option<Tls>) -> Result<Deployment, StoreError> {
     if name.is_empty() {
         return Err(StoreError::misconfigured(
@@ -86,7 +109,7 @@ fn sentinel(url: &mut StoreUrl, name: &str, tls: &Option<Tls>) -> Result<Deploym
     let tls = tls.clone();
     Ok(Deployment::Sentinel {
         name: name.to_owned(),
-        dialer: Box::new(Dialer { login, tls }),
+        connector: Box::new(Connector { login, tls }),
     })
 }
 

@@ -1,4 +1,4 @@
--- Carries out, on their keys' queues, the requests that are still left.
+-- Carries out the requests that `batch.lua` has left, on their keys' decoded queues.
 
 if not now then
   local clock = call('TIME')
@@ -35,11 +35,9 @@ local queues, opened = {}, {}
 local function open(key)
   if not queues[key] then
     local value = redis.pcall('GET', key)
-    if type(value) == 'string' then
+    if value and not is_wrong_type(value) then
       queues[key] = decode(value, now)
       opened[#opened + 1] = queues[key] and key
-    elseif value and not string.find(value.err, 'WRONGTYPE', 1, true) then
-      error(value)
     end
   end
   return queues[key]
@@ -52,12 +50,13 @@ for at = 1, count, 3 do
   if action == 'acquire' and queue then
     local at_least, mode, life, _, label, if_busy = unpack(ARGV, run + 2, run + 7)
     local terms = { at_least = at_least, mode = mode, life = life, label = label, if_busy = if_busy }
-    local expires_in = acquire(queue, owner, terms, now, token_digits)
-    if expires_in then
-      report(request, 'busy', expires_in)
+    local refusal, expires_in = acquire(queue, owner, terms, now, token_digits)
+    if refusal then
+      report(request, refusal, expires_in)
     end
   elseif action == 'acquire' then
-    report(request, 'foreign', call('PTTL', key))
+    local ttl = call('PTTL', key)
+    report(request, ttl == -2 and 'paused' or 'foreign', ttl)
   elseif action == 'renew' then
     if not (queue and renew(queue, owner, ARGV[run + 2], now)) then
       report(request, 'gone')

@@ -8,18 +8,18 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use redis::{RedisError, ServerError, ServerErrorKind, Value};
 
-use super::dial::Address;
+use super::connection::Address;
 use super::error::{explain, unexpected_reply};
-use super::names;
 use super::router::Router;
 use super::script::{self, Outcome, Task};
-use super::server::{Server, Written};
+use super::server::{Server, WriteKind, Written};
+use super::{names, recovery};
 use crate::store::StoreError;
 
-/// Enough for a stale map, a migration, a split and a lost script, all in one batch.
-const ROUNDS: usize = 6;
+/// Enough for a task that meets a stale slot map, a migration, a rejected call and a lost script.
+const MOST_SENDS: usize = 6;
 
-type Settled = Result<Outcome, StoreError>;
+type TaskResult = Result<Outcome, StoreError>;
 
 /// One script call.
 struct Call {
@@ -28,62 +28,62 @@ struct Call {
     slot: Option<u16>,
     /// Whether the server is still importing the slot.
     asking: bool,
-    /// Places in the batch.
+    /// The indices of its tasks.
     chosen: Vec<usize>,
 }
 
 /// What became of a call.
-enum Verdict {
-    Settled(Vec<Settled>),
+enum CallResult {
+    Finished(Vec<TaskResult>),
     Redirected {
         to: Address,
         asking: bool,
     },
     Rejected(StoreError),
-    /// The server has lost the script, which a new connection loads.
-    Again,
+    /// A new connection loads the script again.
+    ScriptMissing,
 }
 
 /// Returns what became of each task, in the order given.
-pub(super) async fn run(router: &Router, tasks: &[Task<'_>]) -> Vec<Settled> {
-    let mut settled = vec![None; tasks.len()];
+pub(super) async fn run(router: &Router, tasks: &[Task<'_>]) -> Vec<TaskResult> {
+    let mut finished = vec![None; tasks.len()];
     let mut calls = plan(router, tasks);
-    for _ in 0..ROUNDS {
+    for _ in 0..MOST_SENDS {
         if calls.is_empty() {
             break;
         }
         calls.sort_by_key(|call| Arc::as_ptr(&call.server));
         let by_server = calls.chunk_by(|a, b| Arc::ptr_eq(&a.server, &b.server));
-        let verdicts = join_all(by_server.map(|calls| send(router, calls, tasks))).await;
+        let call_results = join_all(by_server.map(|calls| send(router, calls, tasks))).await;
         let sent = std::mem::take(&mut calls);
-        for (call, verdict) in sent.into_iter().zip(verdicts.into_iter().flatten()) {
-            match verdict {
-                Verdict::Settled(results) => {
+        for (call, call_result) in sent.into_iter().zip(call_results.into_iter().flatten()) {
+            match call_result {
+                CallResult::Finished(results) => {
                     for (&task, result) in call.chosen.iter().zip(results) {
-                        settled[task] = Some(result);
+                        finished[task] = Some(result);
                     }
                 }
-                Verdict::Redirected { to, asking } => calls.push(Call {
+                CallResult::Redirected { to, asking } => calls.push(Call {
                     server: router.server(&to),
                     asking,
                     ..call
                 }),
-                Verdict::Rejected(error) => match call.chosen[..] {
-                    [task] => settled[task] = Some(Err(error)),
+                CallResult::Rejected(error) => match call.chosen[..] {
+                    [task] => finished[task] = Some(Err(error)),
                     _ => calls.extend(call.split()),
                 },
-                Verdict::Again => calls.push(call),
+                CallResult::ScriptMissing => calls.push(call),
             }
         }
     }
-    let unsettled = || {
+    let unfinished = || {
         Err(StoreError::unavailable(
             "Redis kept redirecting the request",
         ))
     };
-    let results = settled.into_iter();
+    let results = finished.into_iter();
     results
-        .map(|result| result.unwrap_or_else(unsettled))
+        .map(|result| result.unwrap_or_else(unfinished))
         .collect()
 }
 
@@ -109,13 +109,14 @@ fn plan(router: &Router, tasks: &[Task]) -> Vec<Call> {
         .collect()
 }
 
-/// Sends calls that share a server in one pipeline, and returns a verdict for each.
-async fn send(router: &Router, calls: &[Call], tasks: &[Task<'_>]) -> Vec<Verdict> {
+/// Sends calls that share a server in one pipeline, and returns a result for each.
+async fn send(router: &Router, calls: &[Call], tasks: &[Task<'_>]) -> Vec<CallResult> {
     try_send(router, calls, tasks)
         .await
         .unwrap_or_else(|error| {
-            router.doubt();
-            let fail = |call: &Call| Verdict::Settled(vec![Err(error.clone()); call.chosen.len()]);
+            router.request_refresh();
+            let fail =
+                |call: &Call| CallResult::Finished(vec![Err(error.clone()); call.chosen.len()]);
             calls.iter().map(fail).collect()
         })
 }
@@ -124,47 +125,40 @@ async fn try_send(
     router: &Router,
     calls: &[Call],
     tasks: &[Task<'_>],
-) -> Result<Vec<Verdict>, StoreError> {
+) -> Result<Vec<CallResult>, StoreError> {
     let server = &calls[0].server;
     let mut connection = server.connection().await?;
-    let in_grace = !server.grace_left().is_zero();
-    let held_back = |call: &Call| in_grace && call.any(tasks, script::Action::acquires);
 
-    let mut commands = redis::Pipeline::with_capacity(calls.len() + 2);
-    let mut must_last = false;
-    for call in calls.iter().filter(|call| !held_back(call)) {
+    let mut commands = redis::Pipeline::with_capacity(calls.len() + 3);
+    let mut strictest = WriteKind::Release;
+    for call in calls {
         if call.asking {
             commands.cmd("ASKING");
         }
-        let acquires = call.any(tasks, script::Action::acquires);
-        let counter = acquires.then(|| router.counters.name(call.slot));
+        let kinds = call
+            .chosen
+            .iter()
+            .map(|&task| tasks[task].action.write_kind());
+        let kind = kinds.fold(WriteKind::Release, Ord::max);
+        let counter = (kind == WriteKind::Grant).then(|| router.counters.name(call.slot));
         commands.add_command(script::command(tasks, &call.chosen, counter.as_deref()));
-        must_last |= call.any(tasks, script::Action::must_last);
+        strictest = strictest.max(kind);
     }
-    let Written { replies, confirmed } = connection.write(commands, must_last).await?;
-    if confirmed.is_err() || replies.iter().any(|reply| server_error(reply).is_some()) {
-        router.doubt();
+    let written = connection.write(commands, strictest).await?;
+    let errors = || written.replies.iter().filter_map(server_error);
+    if written.confirmed.is_err() || written.grants_allowed.is_err() || errors().next().is_some() {
+        router.request_refresh();
     }
-    if !replies
-        .iter()
-        .filter_map(server_error)
-        .any(spoils_connection)
-    {
+    if !errors().any(needs_new_connection) {
         connection.put_back();
     }
 
-    let mut replies = replies.iter();
-    let verdict = |call: &Call| {
-        if held_back(call) {
-            return Ok(Verdict::Rejected(StoreError::unavailable(format!(
-                "{} has only just started, and earlier holders may not know it yet",
-                server.address
-            ))));
-        }
+    let mut replies = written.replies.iter();
+    let result = |call: &Call| {
         let reply = replies.nth(call.asking.into());
-        call.judge(reply.ok_or_else(unexpected_reply)?, &confirmed, tasks)
+        call.read_reply(reply.ok_or_else(unexpected_reply)?, &written, tasks)
     };
-    calls.iter().map(verdict).collect()
+    calls.iter().map(result).collect()
 }
 
 fn server_error(reply: &Value) -> Option<&ServerError> {
@@ -175,15 +169,11 @@ fn server_error(reply: &Value) -> Option<&ServerError> {
 }
 
 /// A new connection logs in and loads the script, and its host name may lead to a new primary.
-fn spoils_connection(error: &ServerError) -> bool {
+fn needs_new_connection(error: &ServerError) -> bool {
     matches!(error.code(), "NOSCRIPT" | "NOAUTH" | "READONLY")
 }
 
 impl Call {
-    fn any(&self, tasks: &[Task], test: impl Fn(&script::Action) -> bool) -> bool {
-        self.chosen.iter().any(|&task| test(&tasks[task].action))
-    }
-
     fn split(&self) -> impl Iterator<Item = Call> {
         self.chosen.iter().map(|&task| Call {
             server: self.server.clone(),
@@ -192,31 +182,43 @@ impl Call {
         })
     }
 
-    fn judge(
+    fn read_reply(
         &self,
         reply: &Value,
-        confirmed: &Result<(), StoreError>,
+        written: &Written,
         tasks: &[Task],
-    ) -> Result<Verdict, StoreError> {
+    ) -> Result<CallResult, StoreError> {
         if let Some(error) = server_error(reply) {
-            return Ok(self.judge_error(error));
+            return Ok(self.read_error(error));
         }
-        let outcomes = script::outcomes(reply, self.chosen.len(), self.server.wakeup());
+        let longest_lease = written.confirmed.clone().unwrap_or_default();
+        let outcomes = script::outcomes(
+            reply,
+            self.chosen.len(),
+            self.server.wakeup(),
+            longest_lease,
+        );
         let outcomes = outcomes.ok_or_else(unexpected_reply)?.into_iter();
-        let settle = |(outcome, &task): (Outcome, &usize)| match (&outcome, confirmed) {
-            (Outcome::Done { .. } | Outcome::Revoked(1..), Err(error))
-                if tasks[task].action.must_last() =>
-            {
-                Err(error.clone())
+        let result = |(outcome, &task): (Outcome, &usize)| {
+            match (&outcome, tasks[task].action.write_kind()) {
+                (Outcome::Paused, _) => Err(recovery::paused(&self.server.address)),
+                (Outcome::Done { .. }, WriteKind::Grant) => written
+                    .grants_allowed
+                    .clone()
+                    .and(written.confirmed.clone()),
+                (Outcome::Done { .. } | Outcome::Revoked(1..), WriteKind::Replicated) => {
+                    written.confirmed.clone()
+                }
+                _ => return Ok(outcome),
             }
-            _ => Ok(outcome),
+            .map(|_| outcome)
         };
-        Ok(Verdict::Settled(
-            outcomes.zip(&self.chosen).map(settle).collect(),
+        Ok(CallResult::Finished(
+            outcomes.zip(&self.chosen).map(result).collect(),
         ))
     }
 
-    fn judge_error(&self, error: &ServerError) -> Verdict {
+    fn read_error(&self, error: &ServerError) -> CallResult {
         let address = &self.server.address;
         let (kind, error) = (error.kind(), RedisError::from(error.clone()));
         let target = error.redirect_node().and_then(|(target, _)| {
@@ -224,12 +226,12 @@ impl Call {
             Some(address.resolve(host, port.parse().ok()?))
         });
         match (kind, target) {
-            (Some(ServerErrorKind::NoScript), _) => Verdict::Again,
-            (_, Some(to)) => Verdict::Redirected {
+            (Some(ServerErrorKind::NoScript), _) => CallResult::ScriptMissing,
+            (_, Some(to)) => CallResult::Redirected {
                 to,
                 asking: kind == Some(ServerErrorKind::Ask),
             },
-            (_, None) => Verdict::Rejected(explain(address, &error)),
+            (_, None) => CallResult::Rejected(explain(address, &error)),
         }
     }
 }

@@ -1,8 +1,8 @@
-//! From the client's errors to ours: whether to try again, and what to fix.
+//! Turns the `redis` crate's errors into ours, which say whether to try again and what to fix.
 
 use redis::{ErrorKind, RedisError};
 
-use super::dial::Address;
+use super::connection::Address;
 use crate::store::StoreError;
 
 const COMMANDS: &str = "the user needs the commands evalsha, script|load, info, wait, time, get, \
@@ -10,8 +10,8 @@ const COMMANDS: &str = "the user needs the commands evalsha, script|load, info, 
 
 const HUNG_UP: &str = "closed the connection";
 
-/// Words of the failures that last until somebody acts, each with a hint.
-const LASTING: [(&str, &str); 13] = [
+/// Parts of the error messages that a retry cannot cure, each with a hint at the fix.
+const PERMANENT_ERRORS: [(&str, &str); 13] = [
     ("NOAUTH", "the URL lacks the password"),
     ("DENIED", "the server is in protected mode"),
     ("NoPerm", "the Redis user lacks a right (NOPERM)"),
@@ -32,7 +32,10 @@ pub(super) fn explain(address: &Address, error: &RedisError) -> StoreError {
     if error.kind() == ErrorKind::AuthenticationFailed {
         return explain_login(address, &text);
     }
-    match LASTING.iter().find(|(words, _)| text.contains(words)) {
+    match PERMANENT_ERRORS
+        .iter()
+        .find(|(words, _)| text.contains(words))
+    {
         Some((_, hint)) => StoreError::refused(format!("{address}: {text}; {hint}")),
         None if error.is_connection_dropped() && !error.is_connection_refusal() => {
             StoreError::unavailable(format!("{address} {HUNG_UP}: {text}"))

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::dial::Address;
+use super::config::{RedisConfig, ReplicaAck};
+use super::connection::Address;
 use crate::store::StoreError;
 
 /// An append-only file under this size loads in a moment.
@@ -10,13 +11,23 @@ const SMALL_FILE: u64 = 1 << 20;
 
 pub(super) struct Info(pub String);
 
+/// The states of a replica that is still being sent its copy of the data, in Redis and Valkey.
+const SYNCING: [&str; 6] = [
+    "wait_bgsave",
+    "send_bulk",
+    "send_bulk_and_stream",
+    "wait_rdb_channel",
+    "bg_transfer",
+    "rdb_transmitted",
+];
+
 /// A replica that has been sent its copy of the data, and may still be loading it.
 pub(super) struct Replica {
-    /// Its address, and the history of writes that it follows.
+    /// Its address, and the primary's replication id.
     pub id: String,
-    /// Whether it has confirmed any write since it connected.
-    pub has_confirmed: bool,
-    /// The turns of the clock's second since the primary last heard from it.
+    /// How far it has confirmed the primary's writes. It is 0 until the first confirmation.
+    pub offset: u64,
+    /// How many times the clock's second has changed since the primary last heard from it.
     pub lag: u64,
 }
 
@@ -25,31 +36,56 @@ impl Info {
         self.field("cluster_enabled") == Some("1")
     }
 
-    /// Replicas in any state, also those that are still copying the data.
-    pub fn has_replicas(&self) -> bool {
-        self.number("connected_slaves") > 0
+    /// Replicas in any state, whether or not the server lists them.
+    pub fn connected_replicas(&self) -> usize {
+        let counted = usize::try_from(self.number("connected_slaves")).unwrap_or(usize::MAX);
+        counted.max(self.replica_lines().count())
     }
 
+    pub fn syncing_replicas(&self) -> usize {
+        let states = self
+            .replica_lines()
+            .filter_map(|line| attribute(line, "state"));
+        states.filter(|state| SYNCING.contains(state)).count()
+    }
+
+    /// Those that are listed in Redis's own form.
     pub fn online_replicas(&self) -> impl Iterator<Item = Replica> {
-        let history = self.field("master_replid").unwrap_or_default();
-        self.0.lines().filter_map(move |line| {
-            let (_, details) = line.strip_prefix("slave")?.split_once(':')?;
-            let (address, progress) = details.split_once(",state=online,")?;
-            let number = |name: &str| {
-                let mut pairs = progress.split(',');
-                pairs.find_map(|pair| pair.strip_prefix(name)?.parse::<u64>().ok())
-            };
+        let replication_id = self.field("master_replid").unwrap_or_default();
+        self.replica_lines().filter_map(move |line| {
+            let (address, _) = line.split_once(",state=online,")?;
+            let number = |name| attribute(line, name)?.parse().ok();
             Some(Replica {
-                id: format!("{address},{history}"),
-                has_confirmed: number("offset=") != Some(0),
-                lag: number("lag=").unwrap_or(u64::MAX),
+                id: format!("{address},{replication_id}"),
+                offset: number("offset")?,
+                lag: number("lag").unwrap_or(u64::MAX),
             })
         })
     }
 
-    /// Whether there is anything for a replica to confirm.
-    pub fn has_replicated(&self) -> bool {
-        self.number("master_repl_offset") > 0
+    /// A primary keeps a replication backlog from its first replica until an hour after its last.
+    pub fn has_had_replicas(&self) -> bool {
+        self.number("repl_backlog_active") > 0
+    }
+
+    /// The length of the primary's replication stream.
+    pub fn offset(&self) -> u64 {
+        self.number("master_repl_offset")
+    }
+
+    /// If the server has been a replica, how much of its primary's stream it had got.
+    pub fn promoted_at(&self) -> Option<u64> {
+        self.number("second_repl_offset").checked_sub(1)
+    }
+
+    /// Whether it has ever run `FLUSHALL` or `FLUSHDB`. Only `INFO all` tells.
+    pub fn was_flushed(&self) -> bool {
+        let flushes = self.field("cmdstat_flushall");
+        flushes.or(self.field("cmdstat_flushdb")).is_some()
+    }
+
+    pub fn has_append_only_file(&self) -> bool {
+        self.number("aof_enabled") > 0
     }
 
     /// Changes with each start.
@@ -78,26 +114,28 @@ impl Info {
     }
 
     /// Whether the server can keep locks.
-    pub fn check(&self, address: &Address, allows_eviction: bool) -> Result<(), StoreError> {
+    pub fn check(&self, address: &Address, config: &RedisConfig) -> Result<(), StoreError> {
         if self.field("redis_mode").or(self.field("server_mode")) == Some("sentinel") {
             return Err(StoreError::refused(format!(
                 "{address} is a Sentinel; use redis+sentinel://{address}/name"
             )));
         }
-        if self.field("role") == Some("slave") {
-            return Err(StoreError::unavailable(format!(
-                "{address} is a read-only replica, and locks need the primary"
-            )));
-        }
+        self.check_role(address)?;
         if self.is_loading() {
             return Err(StoreError::unavailable(format!(
                 "{address} is loading its data"
             )));
         }
+        if self.field("connected_slaves").is_none() && config.replica_ack != ReplicaAck::Off {
+            return Err(StoreError::refused(format!(
+                "{address} does not say how many replicas it has (INFO lacks connected_slaves), so \
+                 a failover could lose a held lock; accept the risk with replica_ack=off in the URL"
+            )));
+        }
         // A managed server may hide its limit, and then the policy alone decides.
         let limited = self.field("maxmemory") != Some("0");
         match self.field("maxmemory_policy") {
-            Some(policy) if limited && policy != "noeviction" && !allows_eviction => {
+            Some(policy) if limited && policy != "noeviction" && !config.allows_eviction => {
                 Err(StoreError::refused(format!(
                     "{address} can evict a held lock (maxmemory-policy is {policy}); set \
                      maxmemory-policy to noeviction, or accept the risk with eviction=allow in the URL"
@@ -105,6 +143,23 @@ impl Info {
             }
             _ => Ok(()),
         }
+    }
+
+    pub fn check_role(&self, address: &Address) -> Result<(), StoreError> {
+        if self.field("role") == Some("slave") {
+            return Err(StoreError::unavailable(format!(
+                "{address} is a read-only replica, and locks need the primary"
+            )));
+        }
+        Ok(())
+    }
+
+    /// What follows `slave0:`, `slave1:` and so on.
+    fn replica_lines(&self) -> impl Iterator<Item = &str> {
+        self.0.lines().filter_map(|line| {
+            let (number, details) = line.strip_prefix("slave")?.split_once(':')?;
+            number.parse::<usize>().is_ok().then_some(details)
+        })
     }
 
     fn field(&self, name: &str) -> Option<&str> {
@@ -116,4 +171,10 @@ impl Info {
         let number = self.field(name).and_then(|value| value.parse().ok());
         number.unwrap_or(0)
     }
+}
+
+/// A value in a list such as `ip=10.0.0.2,port=6379`.
+fn attribute<'a>(list: &'a str, name: &str) -> Option<&'a str> {
+    let mut pairs = list.split(',');
+    pairs.find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
 }

@@ -7,31 +7,32 @@
 //!    costs a `SET NX PX`, and the releases of keys that nobody awaits share one `DEL`.
 //! 2. The [`router`] knows which primary keeps a key, and [`dispatch`] follows redirections.
 //! 3. A [`server`] reports a grant or a renewal only when its replicas have confirmed it.
-//! 4. A release publishes the key to each waiter that it admits. One connection to each primary
-//!    keeps [`watch`] for that, and for a restart.
+//! 4. A release publishes the key to each waiter that it admits, whose [`monitor`] receives that.
+//! 5. After a server may have lost locks, [`recovery`] stops grants until earlier leases have ended.
 
 mod cluster;
 mod config;
-mod dial;
+mod connection;
+mod discovery;
 mod dispatch;
 mod error;
-mod grace;
 mod info;
 mod list;
+mod monitor;
 mod names;
+mod recovery;
 mod replicas;
 mod router;
-mod scout;
 mod script;
 mod sentinel;
 mod server;
+mod startup;
 mod tls;
 mod value;
-mod watch;
 
 use std::sync::Arc;
 
-use self::config::Config;
+use self::config::RedisConfig;
 use self::router::Router;
 use self::script::{Action, Outcome, Task};
 use super::url::Topology;
@@ -51,7 +52,7 @@ impl RedisStore {
         tls: bool,
         client: Client,
     ) -> Result<Self, StoreError> {
-        let config = Config::new(url, topology, tls)?;
+        let config = RedisConfig::new(url, topology, tls)?;
         let router = Router::connect(config, client)
             .await
             .map_err(error::at_first_contact)?;
@@ -87,11 +88,18 @@ impl Store for RedisStore {
     }
 }
 
+/// The entry lasts for the lease that was asked, even if the holder may rely on less.
 fn answer(operation: Operation, outcome: Outcome) -> Answer {
     Ok(match (operation, outcome) {
-        (Operation::Acquire(terms), Outcome::Done { token }) => Reply::Granted {
+        (
+            Operation::Acquire(terms),
+            Outcome::Done {
+                token,
+                longest_lease,
+            },
+        ) => Reply::Granted {
             token: StoreToken::new(token)?,
-            lease: terms.lease,
+            lease: terms.lease.min(longest_lease),
         },
         (Operation::Acquire(_), Outcome::Busy { expires_in, wakeup }) => Reply::Busy {
             expires_in: Some(expires_in),
@@ -101,7 +109,9 @@ fn answer(operation: Operation, outcome: Outcome) -> Answer {
             expires_in,
             wakeup: Wakeup::Polled,
         },
-        (Operation::Renew { lease }, Outcome::Done { .. }) => Reply::Renewed { lease },
+        (Operation::Renew { lease }, Outcome::Done { longest_lease, .. }) => Reply::Renewed {
+            lease: lease.min(longest_lease),
+        },
         (Operation::Renew { .. }, Outcome::Gone) => Reply::Gone,
         (Operation::Release | Operation::Withdraw, Outcome::Done { .. }) => Reply::Released,
         _ => return Err(error::unexpected_reply()),

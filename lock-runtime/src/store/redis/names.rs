@@ -1,7 +1,7 @@
 //! The names of Redis keys and channels, and the cluster slots of keys.
 
 use std::borrow::Cow;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use crc::{CRC_16_XMODEM, Crc};
 
@@ -11,11 +11,12 @@ pub(super) const SLOTS: usize = 16384;
 
 static CRC: Crc<u16> = Crc::<u16>::new(&CRC_16_XMODEM);
 
-/// A token counter is named by the namespace, this mark, and a [`Suffix`].
-const COUNTER_MARK: &[u8] = b"#fencing-token:";
+/// A token counter is named by the namespace, this text, and a [`Suffix`] of small letters. A
+/// recovery marker has capitals there, so that every client version knows it is not a lock.
+const COUNTER_INFIX: &[u8] = b"#fencing-token:";
 type Suffix = [u8; 4];
 
-/// Ends a lock's name that would be a counter's. No key has this byte, since keys are UTF-8.
+/// Appended to a lock's name that looks like a counter's. Keys are UTF-8, so none has this byte.
 const ESCAPE: u8 = 0xff;
 
 pub(super) fn channel(client: ClientId) -> String {
@@ -38,7 +39,7 @@ pub(super) fn lock_key(name: &[u8]) -> Option<&str> {
 
 fn is_counter(name: &[u8]) -> bool {
     let parts: Option<(_, &Suffix)> = name.split_last_chunk();
-    parts.is_some_and(|(stem, _)| stem.ends_with(COUNTER_MARK))
+    parts.is_some_and(|(stem, _)| stem.ends_with(COUNTER_INFIX))
 }
 
 /// Redis hashes what stands between the first `{` and the next `}`, or else the whole name.
@@ -56,10 +57,56 @@ pub(super) struct Counters {
     by_slot: OnceLock<Vec<Suffix>>,
 }
 
+/// The keys that one primary's recovery pause is kept in.
+pub(super) struct RecoveryKeys {
+    pub marker: Vec<u8>,
+    counters: Arc<Counters>,
+    /// The primary's slots, or one `None` outside a cluster.
+    slots: Vec<Option<u16>>,
+}
+
+impl RecoveryKeys {
+    pub fn outside_cluster(counters: Arc<Counters>) -> Self {
+        Self {
+            marker: [&counters.stem[..], b"MAIN"].concat(),
+            counters,
+            slots: vec![None],
+        }
+    }
+
+    /// For the node that serves these slots, unless a hash tag keeps the namespace out of all of
+    /// them. The marker is in the highest, because resharding tools move the lowest first.
+    pub fn in_cluster(counters: Arc<Counters>, served: impl Iterator<Item = u16>) -> Option<Self> {
+        let usable = served.filter(|&it| slot(&counters.name(Some(it))) == it);
+        let slots = Vec::from_iter(usable.map(Some));
+        let highest = slots.iter().copied().max()??;
+        // Capitals change every name's CRC by the same bits, so these names also cover every slot.
+        let in_capitals =
+            |suffix: &Suffix| [&counters.stem[..], &suffix.to_ascii_uppercase()].concat();
+        let marker = counters
+            .suffixes()
+            .iter()
+            .map(in_capitals)
+            .find(|name| slot(name) == highest)?;
+        Some(Self {
+            marker,
+            counters,
+            slots,
+        })
+    }
+
+    pub fn counters(&self) -> Vec<Vec<u8>> {
+        self.slots
+            .iter()
+            .map(|&slot| self.counters.name(slot))
+            .collect()
+    }
+}
+
 impl Counters {
     pub fn new(namespace: &str) -> Self {
         Self {
-            stem: [namespace.as_bytes(), COUNTER_MARK].concat(),
+            stem: [namespace.as_bytes(), COUNTER_INFIX].concat(),
             by_slot: OnceLock::new(),
         }
     }
@@ -109,6 +156,18 @@ mod tests {
                 assert_eq!(slot(&counters.name(Some(wanted))), wanted, "{namespace}");
             }
         }
+    }
+
+    #[test]
+    fn a_marker_is_in_the_highest_slot_that_the_namespace_can_use() {
+        let marker_slot = |namespace, served| {
+            let keys = RecoveryKeys::in_cluster(Counters::new(namespace).into(), served);
+            keys.map(|keys| slot(&keys.marker))
+        };
+        let tagged = slot(b"shop");
+        assert_eq!(marker_slot("lock:", 0..5461), Some(5460));
+        assert_eq!(marker_slot("{shop}:", 0..16384), Some(tagged));
+        assert_eq!(marker_slot("{shop}:", 0..tagged), None);
     }
 
     #[test]

@@ -7,7 +7,7 @@ local function digits(number)
 end
 
 -- The live entries of a value, or nil if the value is not a queue of this format. An entry has only
--- its `line` and what the grant rule reads, until it is unfolded.
+-- its `line` and what the grant rule reads, until it is parsed in full.
 local function decode(value, now)
   if string.sub(value, 1, #FORMAT) ~= FORMAT then
     return nil
@@ -33,8 +33,8 @@ local function decode(value, now)
   return queue
 end
 
--- Readies an entry for changes.
-local function unfold(entry)
+-- Parses the remaining fields, so that the entry can be changed and encoded again.
+local function parse_fully(entry)
   if entry.line then
     local _, last
     _, last, entry.at_least, entry.token, entry.since =
@@ -60,7 +60,7 @@ end
 local function find(queue, owner)
   for place = 1, #queue do
     if queue[place].owner == owner then
-      return place, unfold(queue[place])
+      return place, parse_fully(queue[place])
     end
   end
 end
@@ -80,11 +80,12 @@ local function admits(queue, place)
   return true
 end
 
--- Returns nothing for a grant, or else the time until the first entry ahead expires.
+-- Returns nothing for a grant, 'paused' if only the lack of a token prevents one, or else 'busy' and
+-- the time until the first entry ahead expires.
 local function acquire(queue, owner, terms, now, token)
   local place = find(queue, owner)
-  local leaves = not place and terms.if_busy == 'leave'
-  if not place then
+  local is_new = not place
+  if is_new then
     place = #queue + 1
     queue[place] = {
       owner = owner, at_least = '0', mode = terms.mode, state = 'waiting', token = '0',
@@ -93,6 +94,12 @@ local function acquire(queue, owner, terms, now, token)
   end
   local entry = queue[place]
   if admits(queue, place) then
+    if not token then
+      if is_new then
+        queue[place] = nil
+      end
+      return 'paused'
+    end
     if entry.state == 'waiting' then
       entry.state, entry.expires = 'held', 0
     end
@@ -101,14 +108,14 @@ local function acquire(queue, owner, terms, now, token)
     return nil
   end
   entry.expires = now + WAITER_TTL
-  if leaves then
+  if is_new and terms.if_busy == 'leave' then
     queue[place] = nil
   end
   local first = math.huge
   for ahead = 1, place - 1 do
     first = math.min(first, queue[ahead].expires)
   end
-  return first - now
+  return 'busy', first - now
 end
 
 local function renew(queue, owner, lease, now)
@@ -137,7 +144,7 @@ local function revoke(queue)
   local revoked = 0
   for _, entry in ipairs(queue) do
     if entry.state ~= 'waiting' then
-      unfold(entry).state, revoked = 'ending', revoked + 1
+      parse_fully(entry).state, revoked = 'ending', revoked + 1
     end
   end
   return revoked

@@ -7,6 +7,7 @@ use std::time::Duration;
 use hashbrown::HashSet;
 use redis::{Cmd, RedisWrite, Script, Value};
 
+use super::server::WriteKind;
 use super::{names, value};
 use crate::store::{Acquire, IfBusy, Operation, Owner, Request, Wakeup};
 
@@ -39,7 +40,10 @@ pub(super) enum Outcome {
     /// Granted, renewed or released. The token means something only for a grant.
     Done {
         token: i64,
+        longest_lease: Duration,
     },
+    /// The key is free, but there is a recovery pause.
+    Paused,
     Busy {
         expires_in: Duration,
         wakeup: Wakeup,
@@ -138,16 +142,14 @@ impl<'a> Task<'a> {
 }
 
 impl Action {
-    pub fn acquires(&self) -> bool {
-        matches!(self, Self::Entry(_, Operation::Acquire(_)))
-    }
-
-    /// Whether a failover that loses this write would break a promise. A lost release only delays.
-    pub fn must_last(&self) -> bool {
-        !matches!(
-            self,
-            Self::Entry(_, Operation::Release | Operation::Withdraw) | Self::Inspect
-        )
+    pub fn write_kind(&self) -> WriteKind {
+        match self {
+            Self::Entry(_, Operation::Acquire(_)) => WriteKind::Grant,
+            Self::Entry(_, Operation::Renew { .. }) | Self::Revoke => WriteKind::Replicated,
+            Self::Entry(_, Operation::Release | Operation::Withdraw) | Self::Inspect => {
+                WriteKind::Release
+            }
+        }
     }
 }
 
@@ -177,12 +179,23 @@ pub(super) fn command(tasks: &[Task], chosen: &[usize], counter: Option<&[u8]>) 
 }
 
 /// The outcomes of a call with `count` tasks, or `None` if this is no reply of the script.
-pub(super) fn outcomes(reply: &Value, count: usize, wakeup: Wakeup) -> Option<Vec<Outcome>> {
+pub(super) fn outcomes(
+    reply: &Value,
+    count: usize,
+    wakeup: Wakeup,
+    longest_lease: Duration,
+) -> Option<Vec<Outcome>> {
     let reply = reply.as_sequence().unwrap_or(std::slice::from_ref(reply));
     let [Value::Int(token), reports @ ..] = reply else {
         return None;
     };
-    let mut outcomes = vec![Outcome::Done { token: *token }; count];
+    let mut outcomes = vec![
+        Outcome::Done {
+            token: *token,
+            longest_lease
+        };
+        count
+    ];
     for report in reports.chunks(4) {
         use Value::{BulkString, Int};
         let [Int(task), BulkString(word), Int(number), BulkString(text)] = report else {
@@ -198,6 +211,7 @@ pub(super) fn outcomes(reply: &Value, count: usize, wakeup: Wakeup) -> Option<Ve
             b"foreign" => Outcome::Foreign {
                 expires_in: number.map(Duration::from_millis),
             },
+            b"paused" => Outcome::Paused,
             b"gone" => Outcome::Gone,
             b"revoked" => Outcome::Revoked(number?.try_into().ok()?),
             b"queue" => Outcome::Queue {

@@ -1,12 +1,13 @@
 //! The primary that Sentinel names.
 //!
-//! A failover promotes a replica first, and tells the Sentinels, and last of all the old primary,
-//! seconds later. Meanwhile the old primary has merely lost a replica, and would go on granting.
-//! So its writes must reach every replica that Sentinel still takes for a healthy one.
+//! The crate's Sentinel client is not used, because it takes the first Sentinel's answer and does
+//! not look at that answer's epoch. The epoch matters, and so do the replicas that Sentinel sees:
 //!
-//! A Sentinel that is cut off goes on naming the old primary, under the old epoch. So a lower epoch
-//! than the one believed counts only when no Sentinel is left that could know better: all of them
-//! answer with a lower one, as they do when the group has been set up anew.
+//! - A Sentinel that is cut off goes on naming the old primary, under the old epoch. So the client
+//!   accepts a lower epoch only when every Sentinel reports one, as in a group that was set up anew.
+//! - A failover promotes a replica first, and tells the old primary seconds later. Meanwhile the old
+//!   primary sees only that a replica has left, and would go on granting. So its writes must reach
+//!   as many replicas as Sentinel still considers healthy.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -16,55 +17,56 @@ use redis::Value;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
-use super::dial::Address;
+use super::connection::Address;
+use super::discovery::{NodeConnections, TopologyMap};
 use super::error::unexpected_reply;
-use super::scout::{Layout, Links};
 use crate::store::{StoreError, StoreErrorKind};
 
 /// How long the other Sentinels get once enough have answered. A later answer counts in the
-/// next round.
-const STRAGGLERS: Duration = Duration::from_millis(250);
+/// next refresh.
+const LATE_ANSWER_WAIT: Duration = Duration::from_millis(250);
 
-/// A promotion cuts the Sentinels' links for a moment, so a cut alone does not mean that a replica
+/// A promotion cuts the Sentinels' connections for a moment, so a cut alone does not mean that a replica
 /// has died. They ping it every second.
 const DEAD_AFTER: Duration = Duration::from_secs(2);
 
 type Fields = HashMap<String, String>;
 
-struct View {
+struct SentinelView {
     /// Rises with each failover.
     epoch: u64,
-    layout: Layout,
+    topology: TopologyMap,
 }
 
-/// What outlasts one round of questions.
+/// Keeps the epoch, and the queries that are still unanswered, from one refresh to the next.
 #[derive(Default)]
-pub(super) struct Survey {
-    /// That of the view last believed.
+pub(super) struct SentinelDiscovery {
+    /// The epoch of the view that was last accepted.
     epoch: Option<u64>,
-    questions: JoinSet<(Address, Result<View, StoreError>)>,
-    /// The Sentinels in `questions`.
+    queries: JoinSet<(Address, Result<SentinelView, StoreError>)>,
+    /// The Sentinels in `queries`.
     asked: HashSet<Address>,
 }
 
-impl Survey {
-    /// Asks every Sentinel, and believes the one that knows of the latest failover.
+impl SentinelDiscovery {
+    /// Asks every Sentinel, and accepts the view of the one that knows of the latest failover.
     pub async fn discover(
         &mut self,
-        links: &Arc<Links>,
+        connections: &Arc<NodeConnections>,
         sentinels: &[Address],
         name: &str,
-    ) -> Result<Layout, StoreError> {
+    ) -> Result<TopologyMap, StoreError> {
         let mut views = HashMap::new();
-        while let Some(Ok((sentinel, late))) = self.questions.try_join_next() {
+        while let Some(Ok((sentinel, late))) = self.queries.try_join_next() {
             self.asked.remove(&sentinel);
             views.extend(late.ok().map(|view| (sentinel, view)));
         }
         for sentinel in sentinels {
             if self.asked.insert(sentinel.clone()) {
-                let (links, sentinel, name) = (links.clone(), sentinel.clone(), name.to_owned());
-                self.questions.spawn(async move {
-                    let answer = ask(&links, &sentinel, &name).await;
+                let (connections, sentinel, name) =
+                    (connections.clone(), sentinel.clone(), name.to_owned());
+                self.queries.spawn(async move {
+                    let answer = ask(&connections, &sentinel, &name).await;
                     (sentinel, answer)
                 });
             }
@@ -74,22 +76,22 @@ impl Survey {
         let credible = views
             .into_values()
             .filter(|view| all_answered || self.is_current(view));
-        let best = credible.max_by_key(|view| (view.epoch, view.layout.promotable_replicas));
-        let best = best.ok_or_else(|| blame_sentinel(failure.unwrap_or_else(unexpected_reply)))?;
+        let best = credible.max_by_key(|view| (view.epoch, view.topology.promotable_replicas));
+        let best = best.ok_or_else(|| name_sentinel(failure.unwrap_or_else(unexpected_reply)))?;
         self.epoch = Some(best.epoch);
-        Ok(best.layout)
+        Ok(best.topology)
     }
 
-    /// Adds the answers that come in time, and returns the most telling failure.
-    async fn collect(&mut self, views: &mut HashMap<Address, View>) -> Option<StoreError> {
+    /// Adds the answers that come in time, and returns a failure: a refusal rather than an outage.
+    async fn collect(&mut self, views: &mut HashMap<Address, SentinelView>) -> Option<StoreError> {
         // With no epoch to go by, a single answer may be from a Sentinel that is cut off.
         let enough = self.epoch.map_or(self.asked.len() / 2 + 1, |_| 1);
         let (mut failure, mut deadline) = (None, None);
         loop {
             if views.values().filter(|view| self.is_current(view)).count() >= enough {
-                deadline.get_or_insert_with(|| Instant::now() + STRAGGLERS);
+                deadline.get_or_insert_with(|| Instant::now() + LATE_ANSWER_WAIT);
             }
-            let next = self.questions.join_next();
+            let next = self.queries.join_next();
             let next = match deadline {
                 Some(deadline) => timeout_at(deadline, next).await.ok().flatten(),
                 None => next.await,
@@ -108,12 +110,12 @@ impl Survey {
         }
     }
 
-    fn is_current(&self, view: &View) -> bool {
+    fn is_current(&self, view: &SentinelView) -> bool {
         self.epoch.is_none_or(|epoch| view.epoch >= epoch)
     }
 }
 
-fn blame_sentinel(error: StoreError) -> StoreError {
+fn name_sentinel(error: StoreError) -> StoreError {
     match error.kind() {
         StoreErrorKind::Refused => StoreError::refused(format!(
             "Sentinel {error} (its login is `sentinel_user` and `sentinel_password`)"
@@ -123,14 +125,18 @@ fn blame_sentinel(error: StoreError) -> StoreError {
     }
 }
 
-async fn ask(links: &Links, sentinel: &Address, name: &str) -> Result<View, StoreError> {
+async fn ask(
+    connections: &NodeConnections,
+    sentinel: &Address,
+    name: &str,
+) -> Result<SentinelView, StoreError> {
     let mut commands = redis::pipe();
-    // The address comes last. Should a failover end in between, it is the new primary that gets the
-    // old one's replicas to wait for, and not the old primary that gets none.
-    for question in ["MASTER", "REPLICAS", "GET-MASTER-ADDR-BY-NAME"] {
-        commands.cmd("SENTINEL").arg(question).arg(name);
+    // The address is asked last, in case a failover ends between the replies. The new primary then
+    // waits for too many replicas, which is safe. The other order could let the old one wait for none.
+    for query in ["MASTER", "REPLICAS", "GET-MASTER-ADDR-BY-NAME"] {
+        commands.cmd("SENTINEL").arg(query).arg(name);
     }
-    let replies = Value::Array(links.ask(sentinel, &commands).await?);
+    let replies = Value::Array(connections.ask(sentinel, &commands).await?);
     let (primary, replicas, (host, port)): (Fields, Vec<Fields>, (String, u16)) =
         sentinel.read(replies)?;
     let epoch = field(&primary, "config-epoch").parse();
@@ -139,11 +145,11 @@ async fn ask(links: &Links, sentinel: &Address, name: &str) -> Result<View, Stor
     let promotable = replicas
         .iter()
         .filter(|node| is_healthy(node) && !is_primary(node));
-    Ok(View {
+    Ok(SentinelView {
         epoch: epoch.map_err(|_| unexpected_reply())?,
-        layout: Layout {
+        topology: TopologyMap {
             promotable_replicas: promotable.count(),
-            ..Layout::single(sentinel.resolve(&host, port))
+            ..TopologyMap::single(sentinel.resolve(&host, port))
         },
     })
 }

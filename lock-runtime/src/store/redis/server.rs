@@ -1,59 +1,76 @@
-//! One primary: its connections, and its replicas' confirmation of writes.
+//! One primary: its connections, and the checks that a write must pass before it counts.
 //!
 //! `WAIT` covers only its own connection's writes, and blocks that connection. So each batch takes
-//! a connection for itself, and sends in one pipeline its calls, an `INFO` that counts the replicas,
-//! and a `WAIT` for as many as there were last time. Only when the count has grown does it wait again,
-//! or when one of the [`Replicas`] is in doubt.
+//! a connection for itself. One pipeline carries its script calls, a read of the [`Recovery`] marker,
+//! an `INFO` that counts the replicas, and a `WAIT` for as many as there were last time. A second
+//! `WAIT` is needed only if the count has grown, or if one of the [`Replicas`] may still be loading.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use redis::{Pipeline, Value};
+use redis::{Cmd, Pipeline, Value};
+use tokio::sync::watch;
 
-use super::config::{Config, ReplicaAck};
-use super::dial::{Address, Link};
+use super::config::{RedisConfig, ReplicaAck};
+use super::connection::{Address, Connection};
 use super::error::unexpected_reply;
-use super::grace::Grace;
 use super::info::Info;
+use super::recovery::Recovery;
 use super::replicas::Replicas;
 use super::script;
+use crate::clock::Moment;
 use crate::store::{StoreError, Wakeup};
 
+/// How long all the `WAIT`s for one write may take together.
 const REPLICA_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// How long a replica in doubt is waited for between two looks at it.
-const DOUBT_TIMEOUT: Duration = Duration::from_millis(100);
+/// The length of each `WAIT` while a replica may be loading. An `INFO` after each looks at it again.
+const SHORT_WAIT: Duration = Duration::from_millis(100);
 
-/// How long a count of no replicas is believed, which spares a busy client most counting.
-const ALONE_FOR: Duration = Duration::from_millis(10);
+/// A server without replicas is not asked about them again for this long, which saves a busy client
+/// most `INFO` calls.
+const NO_REPLICAS_VALID_FOR: Duration = Duration::from_millis(10);
+
+/// How often a new connection checks where the address leads, while a replica is missing.
+const ADDRESS_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Server {
     pub address: Address,
-    pub config: Arc<Config>,
+    pub config: Arc<RedisConfig>,
+    pub recovery: Recovery,
+    /// Whether a failover keeps this address, so that neither Sentinel nor a cluster announces it.
+    has_fixed_address: bool,
+    /// The process that the newest connection reached.
+    run_id: watch::Sender<Option<Arc<str>>>,
     state: Mutex<State>,
 }
 
 struct State {
-    idle: Vec<Link>,
-    grace: Grace,
+    /// All to the process in `run_id`.
+    idle: Vec<Connection>,
+    /// When the newest connection was begun.
+    address_checked: Moment,
     wakeup: Wakeup,
     replicas: Replicas,
     promotable_replicas: usize,
-    alone_until: Instant,
+    /// The offset that every replica in step had reached, when the server last accepted writes.
+    replicated_offset: u64,
+    no_replicas_until: Moment,
 }
 
-/// A connection in use. If it is not [put back](Self::put_back), whatever broke or stalled it is
-/// taken to have hit the idle ones too.
-pub(super) struct Connection<'a> {
+/// A connection in use. Unless it is [put back](Self::put_back), the idle ones are closed with it,
+/// because whatever broke or stalled this one has probably hit them too.
+pub(super) struct PooledConnection<'a> {
     server: &'a Server,
-    link: Link,
-    suspicion: Suspicion<'a>,
+    connection: Connection,
+    run_id: Arc<str>,
+    on_drop: DisconnectOnDrop<'a>,
 }
 
-struct Suspicion<'a>(Option<&'a Server>);
+struct DisconnectOnDrop<'a>(Option<&'a Server>);
 
-impl Drop for Suspicion<'_> {
+impl Drop for DisconnectOnDrop<'_> {
     fn drop(&mut self) {
         if let Some(server) = self.0 {
             server.disconnect();
@@ -61,40 +78,59 @@ impl Drop for Suspicion<'_> {
     }
 }
 
-/// The replies to a pipeline, and whether the replicas have its writes.
+/// What a pipeline's writes include. Each kind needs the checks of those before it, and more.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum WriteKind {
+    /// If a failover loses a release, others only wait longer.
+    Release,
+    /// The replicas must confirm a renewal or a revocation.
+    Replicated,
+    /// There must also be no recovery pause.
+    Grant,
+}
+
+/// The replies to a pipeline, and whether its writes count.
 pub(super) struct Written {
     pub replies: Vec<Value>,
-    pub confirmed: Result<(), StoreError>,
+    /// If the replicas have the writes, the longest lease that a holder may rely on.
+    pub confirmed: Result<Duration, StoreError>,
+    pub grants_allowed: Result<(), StoreError>,
 }
 
 impl Server {
-    pub fn new(address: Address, config: Arc<Config>) -> Self {
+    pub fn new(address: Address, config: Arc<RedisConfig>, has_fixed_address: bool) -> Self {
         let state = Mutex::new(State {
             idle: Vec::new(),
-            grace: Grace::new(),
+            address_checked: Moment::PAST,
             wakeup: Wakeup::Polled,
             replicas: Replicas::default(),
             promotable_replicas: 0,
-            alone_until: Instant::now(),
+            replicated_offset: 0,
+            no_replicas_until: Moment::PAST,
         });
         Self {
             address,
+            recovery: Recovery::new(config.recovery_pause, has_fixed_address),
+            has_fixed_address,
             config,
+            run_id: watch::Sender::default(),
             state,
         }
     }
 
     /// An idle connection, or a new one to a server that is checked and has the script.
-    pub async fn connection(&self) -> Result<Connection<'_>, StoreError> {
+    pub async fn connection(&self) -> Result<PooledConnection<'_>, StoreError> {
         let idle = self.state.lock().idle.pop();
-        let link = match idle {
-            Some(link) => link,
+        let idle = idle.zip(self.run_id.borrow().clone());
+        let (connection, run_id) = match idle {
+            Some(idle) => idle,
             None => Box::pin(self.connect()).await?,
         };
-        Ok(Connection {
+        Ok(PooledConnection {
             server: self,
-            link,
-            suspicion: Suspicion(Some(self)),
+            connection,
+            run_id,
+            on_drop: DisconnectOnDrop(Some(self)),
         })
     }
 
@@ -102,9 +138,9 @@ impl Server {
         self.state.lock().idle.clear();
     }
 
-    /// How long the server must still refuse grants after a restart.
-    pub fn grace_left(&self) -> Duration {
-        self.state.lock().grace.left()
+    /// Changes when the address turns out to lead to another process.
+    pub fn watch_process(&self) -> watch::Receiver<Option<Arc<str>>> {
+        self.run_id.subscribe()
     }
 
     pub fn wakeup(&self) -> Wakeup {
@@ -120,113 +156,248 @@ impl Server {
         self.state.lock().promotable_replicas = count;
     }
 
-    async fn connect(&self) -> Result<Link, StoreError> {
-        let mut link = self.config.dialer.connect(&self.address).await?;
-        let (info,) = link.query(redis::pipe().cmd("INFO")).await?;
-        let info = Info(info);
-        self.state.lock().grace.note(&info);
-        info.check(&self.address, self.config.allows_eviction)?;
-        self.note_replicas(&info);
-        let mut load = redis::pipe();
-        load.cmd("SCRIPT").arg("LOAD").arg(script::SOURCE);
-        link.query::<()>(&load).await?;
-        Ok(link)
+    /// Takes over what is known of the primary that this one has replaced.
+    pub fn succeed(&self, predecessor: &Self) {
+        let offset = predecessor.state.lock().replicated_offset;
+        self.recovery.succeed(&predecessor.recovery, offset);
     }
 
-    fn note_replicas(&self, info: &Info) {
+    /// Looks for a loss of data, a demotion or a moved address. The outer error is a failure to
+    /// reach a usable primary. The inner one prevents only grants.
+    pub async fn poll(&self) -> Result<Result<(), StoreError>, StoreError> {
+        let mut pooled = self.connection().await?;
+        let mut commands = redis::pipe();
+        commands.add_command(info_replication());
+        if let Some(query) = self.recovery.marker_query() {
+            commands.add_command(query);
+        }
+        let mut replies = pooled.connection.exchange(&commands).await?.into_iter();
+        self.note_replicas(replies.next())?;
+        let checked = pooled.check_marker(replies.next()).await;
+        pooled.longest_lease().await?;
+        pooled.put_back();
+        Ok(checked)
+    }
+
+    async fn connect(&self) -> Result<(Connection, Arc<str>), StoreError> {
+        let begun = Moment::now();
+        let mut connection = self.config.connector.connect(&self.address).await?;
+        let (info,) = connection.query(redis::pipe().cmd("INFO")).await?;
+        let info = Info(info);
+        self.recovery.note_connection(&info);
+        info.check(&self.address, &self.config)?;
+        let run_id = Arc::from(info.run_id());
+        self.note_process(&run_id, begun);
+        self.state.lock().note_replicas(&info, &self.config);
+        let mut load = redis::pipe();
+        load.cmd("SCRIPT").arg("LOAD").arg(script::SOURCE);
+        connection.query::<()>(&load).await?;
+        Ok((connection, run_id))
+    }
+
+    fn note_process(&self, run_id: &Arc<str>, connection_begun: Moment) {
+        let is_replaced = self.run_id.send_if_modified(|current| {
+            let earlier = current.replace(run_id.clone());
+            earlier.is_some_and(|earlier| earlier != *run_id)
+        });
         let mut state = self.state.lock();
-        state.replicas.note(info);
-        state.alone_until = Instant::now();
-        if !info.has_replicas() {
-            state.alone_until += ALONE_FOR;
+        state.address_checked = state.address_checked.max(connection_begun);
+        if is_replaced {
+            state.idle.clear();
+            state.replicas = Replicas::default();
         }
     }
 
-    /// How many replicas must confirm a write, without those in doubt and with them.
-    fn replicas_needed(&self, at_least: usize) -> (usize, usize) {
+    /// Takes in the reply to `INFO replication`.
+    fn note_replicas(&self, reply: Option<Value>) -> Result<(), StoreError> {
+        let info = Info(self.address.read(reply.ok_or_else(unexpected_reply)?)?);
+        info.check_role(&self.address)?;
+        self.state.lock().note_replicas(&info, &self.config);
+        Ok(())
+    }
+
+    /// How many replicas must confirm a write: without those that may be loading, and with them.
+    fn replicas_needed(&self) -> (usize, usize) {
         let state = self.state.lock();
-        let floor = at_least.max(state.promotable_replicas);
-        let confirming = state.replicas.confirming();
-        let online = confirming + state.replicas.in_doubt();
-        (floor.max(confirming), floor.max(online))
+        let fewest = state.fewest_replicas(&self.config);
+        let replicas = &state.replicas;
+        (
+            fewest.max(replicas.confirming()),
+            fewest.max(replicas.awaited()),
+        )
     }
 }
 
-impl Connection<'_> {
-    pub fn link(&mut self) -> &mut Link {
-        &mut self.link
+impl State {
+    fn note_replicas(&mut self, info: &Info, config: &RedisConfig) {
+        self.replicas.note(info);
+        if self.replicas.awaited() >= self.fewest_replicas(config) {
+            self.replicated_offset = self.replicas.lowest_offset(info);
+        }
+        self.no_replicas_until = match info.connected_replicas() {
+            0 => Moment::now() + NO_REPLICAS_VALID_FOR,
+            _ => Moment::PAST,
+        };
     }
 
-    /// Sends the commands, and if they `must_last`, waits for the replicas.
+    /// With fewer replicas than this, no write is confirmed.
+    fn fewest_replicas(&self, config: &RedisConfig) -> usize {
+        match config.replica_ack {
+            ReplicaAck::Off => 0,
+            ReplicaAck::Connected { at_least } => at_least.max(self.promotable_replicas),
+        }
+    }
+}
+
+impl PooledConnection<'_> {
+    pub async fn exchange(&mut self, commands: &Pipeline) -> Result<Vec<Value>, StoreError> {
+        self.connection.exchange(commands).await
+    }
+
+    /// Sends the commands, and makes the checks that this kind of write needs.
     pub async fn write(
         &mut self,
         mut commands: Pipeline,
-        must_last: bool,
+        kind: WriteKind,
     ) -> Result<Written, StoreError> {
-        let server = self.server;
-        let (true, ReplicaAck::Connected { at_least }) = (must_last, server.config.replica_ack)
-        else {
-            let replies = self.link.exchange(&commands).await?;
-            let confirmed = Ok(());
-            return Ok(Written { replies, confirmed });
-        };
-        let own = commands.len();
-        let counts = server.state.lock().alone_until <= Instant::now();
-        if counts {
-            commands.cmd("INFO").arg("replication");
+        let (server, own_commands) = (self.server, commands.len());
+        let waits = kind >= WriteKind::Replicated && server.config.replica_ack != ReplicaAck::Off;
+        let counts = waits && server.state.lock().no_replicas_until <= Moment::now();
+        let awaited = if waits { server.replicas_needed().0 } else { 0 };
+        let checks = [
+            (kind == WriteKind::Grant)
+                .then(|| server.recovery.marker_query())
+                .flatten(),
+            counts.then(info_replication),
+            (awaited > 0).then(|| wait(awaited, REPLICA_TIMEOUT)),
+        ];
+        let sent = checks.map(|check| check.map(|command| commands.add_command(command)).is_some());
+
+        let deadline = Moment::now() + REPLICA_TIMEOUT;
+        let mut replies = self.connection.exchange(&commands).await?;
+        let mut added = replies.split_off(own_commands).into_iter();
+        let [marker, info, acknowledged] = sent.map(|sent| sent.then(|| added.next()).flatten());
+
+        let mut grants_allowed = Ok(());
+        if kind == WriteKind::Grant {
+            let marker_was_read = marker.is_some();
+            let checked = self.check_marker(marker).await;
+            grants_allowed = checked.and_then(|()| {
+                server
+                    .recovery
+                    .allow_grants(&server.address, marker_was_read)
+            });
         }
-        let (awaited, _) = server.replicas_needed(at_least);
-        if awaited > 0 {
-            commands.add_command(wait(awaited, REPLICA_TIMEOUT));
-        }
-        let mut replies = self.link.exchange(&commands).await?;
-        let mut added = replies.split_off(own).into_iter();
-        let mut next = || added.next().ok_or_else(unexpected_reply);
         let confirming = async {
             if counts {
-                server.note_replicas(&Info(server.address.read(next()?)?));
+                server.note_replicas(info)?;
             }
-            let mut confirmed = 0;
-            if awaited > 0 {
-                confirmed = server.address.read(next()?)?;
+            if waits {
+                let acknowledged = acknowledged.map(|reply| server.address.read(reply));
+                self.await_replicas(acknowledged.transpose()?, deadline)
+                    .await?;
             }
-            let (mut certain, mut needed) = server.replicas_needed(at_least);
-            let deadline = Instant::now() + REPLICA_TIMEOUT;
-            let timed_out = confirmed < awaited;
-            while confirmed < needed && !timed_out && Instant::now() < deadline {
-                let mut again = redis::pipe();
-                if certain == needed {
-                    again.add_command(wait(needed, REPLICA_TIMEOUT));
-                    (confirmed,) = self.link.query(&again).await?;
-                    break;
-                }
-                again.add_command(wait(needed, DOUBT_TIMEOUT)).cmd("INFO");
-                let info;
-                (confirmed, info) = self.link.query(&again).await?;
-                server.state.lock().replicas.note_after_wait(&Info(info));
-                (certain, needed) = server.replicas_needed(at_least);
-            }
-            if confirmed < needed {
-                return Err(StoreError::unavailable(format!(
-                    "{}: only {confirmed} of {needed} replicas confirmed the write within \
-                     {REPLICA_TIMEOUT:?}",
-                    server.address
-                )));
-            }
-            Ok(())
+            self.longest_lease().await
         };
-        let confirmed = confirming.await;
-        Ok(Written { replies, confirmed })
+        let confirmed = match kind {
+            WriteKind::Release => Ok(Duration::ZERO),
+            WriteKind::Replicated | WriteKind::Grant => confirming.await,
+        };
+        Ok(Written {
+            replies,
+            confirmed,
+            grants_allowed,
+        })
     }
 
     pub fn put_back(mut self) {
-        self.suspicion.0 = None;
-        self.server.state.lock().idle.push(self.link);
+        self.on_drop.0 = None;
+        if self.is_current() {
+            self.server.state.lock().idle.push(self.connection);
+        }
+    }
+
+    /// Whether the server's address still leads to this connection's process, as far as is known.
+    fn is_current(&self) -> bool {
+        self.server.run_id.borrow().as_ref() == Some(&self.run_id)
+    }
+
+    async fn check_marker(&mut self, reply: Option<Value>) -> Result<(), StoreError> {
+        let Some(marker) = reply.filter(|_| self.is_current()) else {
+            return Ok(());
+        };
+        let recovery = &self.server.recovery;
+        recovery
+            .check(&mut self.connection, &self.run_id, marker)
+            .await
+    }
+
+    /// Waits until enough replicas have this connection's writes. `acknowledged` is the reply to
+    /// the `WAIT` that was sent with them, if there was one.
+    async fn await_replicas(
+        &mut self,
+        mut acknowledged: Option<usize>,
+        deadline: Moment,
+    ) -> Result<(), StoreError> {
+        let server = self.server;
+        loop {
+            let ((confirming, needed), left) = (server.replicas_needed(), deadline - Moment::now());
+            match acknowledged {
+                _ if acknowledged.unwrap_or(0) >= needed => return Ok(()),
+                Some(count) if left.is_zero() => {
+                    return Err(StoreError::unavailable(format!(
+                        "{}: only {count} of {needed} replicas confirmed the write within \
+                         {REPLICA_TIMEOUT:?}",
+                        server.address
+                    )));
+                }
+                _ => {}
+            }
+            let timeout = if confirming == needed {
+                left.max(SHORT_WAIT)
+            } else {
+                SHORT_WAIT
+            };
+            let mut commands = redis::pipe();
+            commands.add_command(wait(needed, timeout)).cmd("INFO");
+            let (count, info) = self.connection.query(&commands).await?;
+            server.state.lock().replicas.note_after_wait(&Info(info));
+            acknowledged = Some(count);
+        }
+    }
+
+    /// How long a holder may rely on what this connection has written.
+    ///
+    /// Behind one address, all that a primary sees of a failover is that a replica has left, and its
+    /// connections stay open. The new primary's recovery pause starts after the address has moved.
+    /// So while a replica is missing, leases count from the last time that the address led here.
+    async fn longest_lease(&self) -> Result<Duration, StoreError> {
+        let server = self.server;
+        let mut longest = server.config.recovery_pause.unwrap_or(Duration::MAX);
+        if server.has_fixed_address && server.state.lock().replicas.is_one_missing() {
+            let since_check = || Moment::now() - server.state.lock().address_checked;
+            if since_check() >= ADDRESS_CHECK_INTERVAL.min(longest / 4) {
+                Box::pin(server.connect()).await?;
+            }
+            longest = longest.saturating_sub(since_check());
+        }
+        if !self.is_current() {
+            return Err(StoreError::unavailable(format!(
+                "{} now leads to another server",
+                server.address
+            )));
+        }
+        Ok(longest)
     }
 }
 
-fn wait(replicas: usize, timeout: Duration) -> redis::Cmd {
-    let mut command = redis::cmd("WAIT");
-    command.arg(replicas).arg(timeout.as_millis() as u64);
-    command
+fn info_replication() -> Cmd {
+    redis::cmd("INFO").arg("replication").take()
+}
+
+fn wait(replicas: usize, timeout: Duration) -> Cmd {
+    redis::cmd("WAIT")
+        .arg(replicas)
+        .arg(timeout.as_millis())
+        .take()
 }

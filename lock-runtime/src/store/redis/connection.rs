@@ -1,4 +1,7 @@
 //! Opening a connection, and one exchange on it.
+//!
+//! The crate's `ConnectionManager` is not used, because it keeps a connection after a timeout or a
+//! `READONLY`, and shares it between tasks, which one `WAIT` would all block.
 
 use std::fmt;
 use std::time::Duration;
@@ -14,7 +17,7 @@ use super::error::explain;
 use super::tls::Tls;
 use crate::store::StoreError;
 
-/// Under the runtime's own limit, so that its error can name the server.
+/// Shorter than the engine's own timeout, whose error could not name the server.
 const TIMEOUT: Duration = Duration::from_millis(2500);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -29,7 +32,7 @@ impl Address {
         Self { host, port }
     }
 
-    /// An address as this server names it. Redis leaves the host out to mean the one in use.
+    /// Completes an address that this server has announced. An empty host means its own.
     pub fn resolve(&self, host: &str, port: u16) -> Self {
         Self::new(if host.is_empty() { &self.host } else { host }, port)
     }
@@ -41,7 +44,7 @@ impl Address {
     }
 
     /// Limits the time of a step, and explains its failure.
-    pub async fn attempt<T>(
+    pub async fn within_timeout<T>(
         &self,
         step: impl Future<Output = RedisResult<T>>,
     ) -> Result<T, StoreError> {
@@ -67,27 +70,27 @@ impl fmt::Display for Address {
 }
 
 #[derive(Clone)]
-pub(super) struct Dialer {
+pub(super) struct Connector {
     pub login: RedisConnectionInfo,
     pub tls: Option<Tls>,
 }
 
-impl Dialer {
-    pub async fn connect(&self, address: &Address) -> Result<Link, StoreError> {
+impl Connector {
+    pub async fn connect(&self, address: &Address) -> Result<Connection, StoreError> {
         let config = AsyncConnectionConfig::new()
             .set_connection_timeout(None)
             .set_response_timeout(None);
         let client = self.client(address)?;
         let connecting = client.get_multiplexed_async_connection_with_config(&config);
-        Ok(Link {
-            connection: address.attempt(connecting).await?,
+        Ok(Connection {
+            connection: address.within_timeout(connecting).await?,
             address: address.clone(),
         })
     }
 
     pub async fn connect_pubsub(&self, address: &Address) -> Result<PubSub, StoreError> {
         let client = self.client(address)?;
-        address.attempt(client.get_async_pubsub()).await
+        address.within_timeout(client.get_async_pubsub()).await
     }
 
     fn client(&self, Address { host, port }: &Address) -> Result<redis::Client, StoreError> {
@@ -106,12 +109,16 @@ impl Dialer {
 }
 
 /// A connection that one task uses at a time. After a failed or dropped exchange it is dropped too.
-pub(super) struct Link {
+pub(super) struct Connection {
     connection: MultiplexedConnection,
     address: Address,
 }
 
-impl Link {
+impl Connection {
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
     /// Returns a reply for each command. An error reply is a value like any other.
     pub async fn exchange(&mut self, commands: &Pipeline) -> Result<Vec<Value>, StoreError> {
         if commands.is_empty() {
@@ -120,7 +127,7 @@ impl Link {
         let sending = self
             .connection
             .send_packed_commands(commands, 0, commands.len());
-        self.address.attempt(sending).await
+        self.address.within_timeout(sending).await
     }
 
     /// Reads the replies as a tuple, and fails if any is an error.

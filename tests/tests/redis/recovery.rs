@@ -1,0 +1,204 @@
+//! A server that loses its data lets nobody in while an earlier lease may last.
+
+use lock_runtime::{Guard, Locks};
+use lock_tests::{Cluster, Fault, Proxy, Redis, Sentinel, Settings, eventually, wait_until};
+
+use crate::access::{LOCKING, as_user, set_user};
+use crate::support::*;
+
+const COUNTER: &str = "lock:#fencing-token:main";
+
+/// A holder of `seat` that is cut off, and a client that was connected before and has been idle.
+struct Scene {
+    url: String,
+    guard: Guard,
+    witness: Locks,
+    _link: Proxy,
+}
+
+impl Scene {
+    async fn new(url: &str, ports: Vec<u16>) -> Self {
+        let (url, link) = (with_short_pause(url), Proxy::new(ports));
+        let witness = connect(&url).await;
+        let guard = hold(&connect(&link.reroute(&url)).await, "seat").await;
+        link.inject(Fault::Cut);
+        Self {
+            url,
+            guard,
+            witness,
+            _link: link,
+        }
+    }
+
+    async fn of(redis: &Redis) -> Self {
+        Self::new(&redis.url(), vec![redis.port()]).await
+    }
+
+    async fn assert_waits_for_the_holder(&self, locks: &Locks) {
+        let next = hold(locks, "seat").await;
+        assert!(!self.guard.is_held(), "there are two holders");
+        assert!(next.token() > self.guard.token());
+    }
+
+    /// Only the new client asks, so the witness must have noticed the loss by itself.
+    async fn assert_a_new_client_waits(&self) {
+        self.assert_waits_for_the_holder(&connect(&self.url).await)
+            .await;
+    }
+}
+
+fn flush(redis: &Redis) {
+    redis.call::<()>(&["FLUSHALL"]);
+}
+
+#[tokio::test]
+async fn an_empty_restart_keeps_an_old_client_out() {
+    let redis = Redis::start();
+    let scene = Scene::of(&redis).await;
+    redis.restart();
+    scene.assert_waits_for_the_holder(&scene.witness).await;
+}
+
+#[tokio::test]
+async fn an_empty_restart_keeps_a_new_client_out() {
+    let redis = Redis::start();
+    let scene = Scene::of(&redis).await;
+    redis.restart();
+    scene.assert_a_new_client_waits().await;
+}
+
+#[tokio::test]
+async fn a_restart_from_an_older_snapshot_is_a_loss_too() {
+    let redis = Redis::start();
+    let _creates_the_marker = connect(&with_short_pause(&redis.url())).await;
+    redis.call::<()>(&["SAVE"]);
+    let scene = Scene::of(&redis).await;
+    redis.restart();
+    scene.assert_a_new_client_waits().await;
+}
+
+#[tokio::test]
+async fn a_flush_keeps_an_old_client_out_from_its_first_request() {
+    let redis = Redis::start();
+    let scene = Scene::of(&redis).await;
+    redis.call::<()>(&["FLUSHDB"]);
+    assert_mentions(&failure(&scene.witness, "seat").await, "recovery_pause");
+    scene.assert_waits_for_the_holder(&scene.witness).await;
+}
+
+#[tokio::test]
+async fn a_flush_keeps_a_new_client_out_with_the_basic_rights_alone() {
+    let redis = Redis::start();
+    set_user(&redis, LOCKING);
+    let scene = Scene::new(&as_user(&redis.url()), vec![redis.port()]).await;
+    flush(&redis);
+    scene.assert_a_new_client_waits().await;
+}
+
+#[tokio::test]
+async fn a_flush_under_sentinel_keeps_everyone_out() {
+    let group = Sentinel::start();
+    let scene = Scene::new(&group.url(), group.ports()).await;
+    flush(group.primary());
+    scene.assert_a_new_client_waits().await;
+}
+
+#[tokio::test]
+async fn a_flushed_cluster_node_pauses_its_own_keys_only() {
+    let cluster = Cluster::start();
+    let scene = Scene::new(&cluster.url(), cluster.ports()).await;
+    let node = cluster.primary_of("lock:seat");
+    let elsewhere = |key: &String| cluster.primary_of(&format!("lock:{key}")).port() != node.port();
+    let other = (0..).map(|n| format!("other:{n}")).find(elsewhere).unwrap();
+    flush(node);
+    assert_mentions(&failure(&scene.witness, "seat").await, "recovery_pause");
+    drop(try_once(&scene.witness, &other).await.unwrap());
+    scene.assert_a_new_client_waits().await;
+}
+
+#[tokio::test]
+async fn a_cluster_node_that_restarts_empty_keeps_everyone_out() {
+    let cluster = Cluster::with(3, 0, Settings::new().set("cluster-node-timeout", 15_000));
+    let scene = Scene::new(&cluster.url(), cluster.ports()).await;
+    cluster.primary_of("lock:seat").restart();
+    scene.assert_a_new_client_waits().await;
+}
+
+#[tokio::test]
+async fn a_failover_to_a_replica_that_was_cut_off_keeps_everyone_out() {
+    let group = Sentinel::start();
+    let [primary, replica] = group.nodes() else {
+        unreachable!()
+    };
+    let witness = connect(&with_short_pause(&group.url())).await;
+    drop(hold(&witness, "replicated").await);
+    replica.call::<()>(&["CONFIG", "SET", "masterauth", "wrong"]);
+    replica.call::<()>(&["CONFIG", "SET", "masteruser", "nobody"]);
+    primary.call::<()>(&["CLIENT", "KILL", "TYPE", "replica"]);
+    let guard = hold(&witness, "seat").await;
+    assert!(!replica.call::<bool>(&["EXISTS", "lock:seat"]));
+    group.fail_over();
+    eventually("the client finds the loss", async || {
+        let report = failure(&witness, "other").await;
+        report.contains("recovery_pause")
+    })
+    .await;
+    let next = hold(&witness, "other").await;
+    assert!(!guard.is_held() && next.token() > guard.token());
+}
+
+/// The script of version 0.1 reads the counter with `GET` before it grants anything.
+#[tokio::test]
+async fn the_counter_is_unreadable_during_the_pause() {
+    let redis = Redis::start();
+    let _witness = connect(&with_short_pause(&redis.url())).await;
+    flush(&redis);
+    let read = || redis.try_call::<Option<String>>(&["GET", COUNTER]);
+    wait_until("the pause begins", || {
+        read().is_err_and(|error| error.code() == Some("WRONGTYPE"))
+    });
+    wait_until("the pause ends", || read().is_ok());
+}
+
+#[tokio::test]
+async fn a_pause_keeps_a_counter_that_is_ahead_of_the_clock() {
+    let redis = Redis::start();
+    let locks = connect(&with_short_pause(&redis.url())).await;
+    redis.call::<()>(&["SET", COUNTER, "8000000000000000"]);
+    redis.call::<()>(&["SAVE"]);
+    redis.restart();
+    assert!(hold(&locks, "seat").await.token() > 8_000_000_000_000_000 << 10);
+}
+
+#[tokio::test]
+async fn a_long_lease_is_stored_whole_and_renewed_within_the_pause() {
+    let redis = Redis::start();
+    let locks = connect(&format!("{}?recovery_pause=3s", redis.url())).await;
+    let guard = locks.lock("seat").ttl(LONG_TTL).acquire().await.unwrap();
+    tokio::time::sleep(PAUSE).await;
+    assert!(guard.is_held());
+    let stored: u64 = redis.call(&["TTL", "lock:seat"]);
+    assert!(stored > LONG_TTL.as_secs() / 2);
+}
+
+#[tokio::test]
+async fn there_is_no_pause_at_a_first_start_or_when_it_is_turned_off() {
+    let redis = Redis::start();
+    let earlier = connect(&redis.url()).await;
+    until_subscribed(&redis, 1).await;
+    drop(earlier);
+    until_subscribed(&redis, 0).await;
+    redis.call::<()>(&["SAVE"]);
+    redis.restart();
+    let first = connect(&redis.url()).await;
+    try_once(&first, "seat")
+        .await
+        .unwrap()
+        .release()
+        .await
+        .unwrap();
+
+    let reckless = connect(&format!("{}/1?recovery_pause=0s", redis.url())).await;
+    flush(&redis);
+    drop(try_once(&reckless, "seat").await.unwrap());
+}
