@@ -6,16 +6,16 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::User;
 
-use crate::process::Keeper;
+use crate::process::Reaper;
 
-/// A server that is being killed may still write a file after the first try.
+/// Tries twice, because a server that is being killed may still write a file.
 const REMOVE: &str = r#"rm -rf "$1" || { sleep 2; rm -rf "$1"; }"#;
 
 /// A temporary folder, removed on drop or when this process ends.
 #[derive(Debug)]
 pub struct Folder {
     path: PathBuf,
-    _keeper: Keeper,
+    _reaper: Reaper,
 }
 
 impl Folder {
@@ -23,8 +23,8 @@ impl Folder {
     pub fn new() -> Self {
         let folder = tempfile::TempDir::with_prefix("lock-tests-");
         let path = folder.expect("a temporary folder").keep();
-        let _keeper = Keeper::new(REMOVE, &path);
-        Self { path, _keeper }
+        let _reaper = Reaper::new(REMOVE, &path);
+        Self { path, _reaper }
     }
 
     /// Where it is.

@@ -14,15 +14,16 @@ const RANGE: Range<u16> = 10_000..32_768;
 #[derive(Debug)]
 pub struct Port {
     number: u16,
-    /// The UDP port of the same number is the claim, which the system ends with its process.
-    _claim: UdpSocket,
+    /// Test processes reserve a TCP port by binding the UDP port of the same number. The system
+    /// ends that reservation when the process exits.
+    _reservation: UdpSocket,
 }
 
 impl Port {
-    /// Claims a port.
+    /// Reserves a port.
     pub fn free() -> Self {
         let mut numbers = std::iter::repeat_with(|| fastrand::u16(RANGE)).take(1000);
-        numbers.find_map(Self::claim).expect("a free port")
+        numbers.find_map(Self::reserve).expect("a free port")
     }
 
     /// Its number.
@@ -30,14 +31,18 @@ impl Port {
         self.number
     }
 
-    fn claim(number: u16) -> Option<Self> {
+    fn reserve(number: u16) -> Option<Self> {
         let address = (Ipv4Addr::LOCALHOST, number);
-        let _claim = UdpSocket::bind(address).ok()?;
-        // A reusable socket that never listens is in nobody's way, even if a fork copies it.
+        let _reservation = UdpSocket::bind(address).ok()?;
+        // This socket checks that the TCP port is free. It has SO_REUSEADDR and never listens, so a
+        // copy in a forked child does not keep the server from binding.
         let trial = TcpSocket::new_v4().ok()?;
         trial.set_reuseaddr(true).ok()?;
         trial.bind(address.into()).ok()?;
-        Some(Self { number, _claim })
+        Some(Self {
+            number,
+            _reservation,
+        })
     }
 }
 

@@ -1,7 +1,7 @@
 //! Child processes that cannot outlive this one.
 //!
 //! Destructors do not run for a `static` or after SIGKILL. So each child joins the process group of
-//! a keeper: a shell that reads a pipe from this process, and ends the group when the pipe closes.
+//! a reaper: a shell that reads a pipe from this process, and ends the group when the pipe closes.
 
 use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
@@ -10,20 +10,20 @@ use std::process::{Child, ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-/// A frozen process must run in order to act on any signal but SIGKILL. Postgres's children leave
-/// the group, so they are found by their parent.
+/// A frozen process acts on no signal but SIGKILL, so it is thawed first. Postgres's children leave
+/// the process group, so they are found through their parent.
 const END_GROUP: &str = r#"
     [ "$1" = KILL ] || kill -s CONT 0 $(pgrep -P "$(pgrep -d, -g $$)")
     kill -s "$1" 0"#;
 
 /// A shell that runs a script once it is dropped, or this process has ended.
 #[derive(Debug)]
-pub(crate) struct Keeper(Child);
+pub(crate) struct Reaper(Child);
 
-impl Keeper {
+impl Reaper {
     pub fn new(script: &str, argument: impl AsRef<OsStr>) -> Self {
         let mut shell = Command::new("sh");
-        shell.args(["-c", &format!("read _; {script}"), "keeper"]);
+        shell.args(["-c", &format!("read _; {script}"), "reaper"]);
         shell.arg(argument).process_group(0).stdin(Stdio::piped());
         shell.stdout(Stdio::null()).stderr(Stdio::null());
         Self(shell.spawn().expect("sh starts"))
@@ -31,11 +31,11 @@ impl Keeper {
 
     fn finish(&mut self) {
         // Waiting closes the pipe first.
-        self.0.wait().expect("the keeper is our child");
+        self.0.wait().expect("the reaper is our child");
     }
 }
 
-impl Drop for Keeper {
+impl Drop for Reaper {
     fn drop(&mut self) {
         self.finish();
     }
@@ -45,7 +45,7 @@ impl Drop for Keeper {
 #[derive(Debug)]
 pub struct Process {
     child: Child,
-    keeper: Keeper,
+    reaper: Reaper,
 }
 
 impl Process {
@@ -55,10 +55,10 @@ impl Process {
     }
 
     pub(crate) fn spawn_ended_by(command: &mut Command, fatal: Signal) -> Self {
-        let keeper = Keeper::new(END_GROUP, fatal.as_str().trim_start_matches("SIG"));
-        let child = command.process_group(keeper.0.id().cast_signed()).spawn();
+        let reaper = Reaper::new(END_GROUP, fatal.as_str().trim_start_matches("SIG"));
+        let child = command.process_group(reaper.0.id().cast_signed()).spawn();
         let child = child.unwrap_or_else(|error| missing(command, &error));
-        Self { child, keeper }
+        Self { child, reaper }
     }
 
     /// Its process id.
@@ -79,7 +79,7 @@ impl Process {
 
     /// Kills it, and waits until it is gone.
     pub fn kill(&mut self) {
-        self.keeper.finish();
+        self.reaper.finish();
         self.child.wait().expect("the process is our child");
     }
 
@@ -94,7 +94,7 @@ impl Process {
     }
 
     fn signal(&mut self, signal: Signal) {
-        // The id of a process that was waited for may be another's by now.
+        // Once a process has been waited for, its id may belong to another process.
         if self.exit_status().is_some() {
             return;
         }

@@ -27,7 +27,7 @@ pub enum Fault {
     Cut,
 }
 
-/// The sum of the faults on a connection.
+/// All the faults that are in force on a connection.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Condition {
     /// For requests, and for replies.

@@ -14,7 +14,7 @@ use super::Shared;
 use super::fault::{Condition, REPLIES, REQUESTS};
 use super::routes::find;
 
-/// How much of a connection's first requests is kept, to tell it from the others.
+/// How many bytes of a connection's first requests are kept for `Proxy::inject_where` to search.
 const OPENING: usize = 64 * 1024;
 
 pub(super) struct Link {
@@ -38,8 +38,8 @@ impl Link {
             let _ = (client.set_nodelay(true), server.set_nodelay(true));
             let (from_client, to_client) = client.split();
             let (from_server, to_server) = server.split();
-            let requests = self.carry(REQUESTS, from_client, to_server, &shared);
-            let replies = self.carry(REPLIES, from_server, to_client, &shared);
+            let requests = self.forward(REQUESTS, from_client, to_server, &shared);
+            let replies = self.forward(REPLIES, from_server, to_client, &shared);
             tokio::select! {
                 biased;
                 _ = condition.wait_for(|condition| condition.cut) => {}
@@ -50,8 +50,8 @@ impl Link {
         let _ = client.set_zero_linger();
     }
 
-    /// Carries one direction to its end. An empty chunk stands for the close.
-    async fn carry(
+    /// Forwards one direction until it closes. An empty chunk stands for the close.
+    async fn forward(
         &self,
         flow: usize,
         mut from: ReadHalf<'_>,

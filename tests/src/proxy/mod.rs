@@ -42,8 +42,8 @@ struct State {
 }
 
 impl Proxy {
-    /// Stands in front of the servers on these loopback ports. Where Sentinel or Cluster name one
-    /// of them in a reply without TLS, the client is given the proxy's port for it.
+    /// Stands in front of the servers on these loopback ports. If a Sentinel or Cluster reply
+    /// names one of them, the proxy puts its own port there, unless TLS hides the reply.
     pub fn new(servers: impl IntoIterator<Item = u16>) -> Self {
         let servers: Vec<u16> = servers.into_iter().collect();
         let ports: Vec<Port> = servers.iter().map(|_| Port::free()).collect();

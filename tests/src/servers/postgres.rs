@@ -57,7 +57,7 @@ impl Postgres {
             command.args(["-c", &format!("{name}={value}")]);
         }
         let answers = answers_on(port.get());
-        // SIGQUIT is a crash as far as the data goes, but gives the shared memory back.
+        // SIGQUIT stops Postgres without a checkpoint, like SIGKILL, but frees its shared memory.
         let server = Server::spawn(command, folder, port, Signal::SIGQUIT, answers);
         server.wait_until_ready();
         Self { server }

@@ -16,7 +16,7 @@ const LOG: &str = "server.log";
 
 /// One server process, with its port and its folder.
 pub struct Server {
-    // Dropped in this order.
+    // Fields drop in order: the process must end before its folder and its port are given up.
     running: Mutex<(Command, Process)>,
     folder: Folder,
     port: Port,
@@ -121,7 +121,8 @@ pub(super) fn daemon(name: &str) -> PathBuf {
     if path.exists() { path } else { name.into() }
 }
 
-/// A command for a program that refuses to run as root. It may use all that is in `folder` by now.
+/// A command for a program that refuses to run as root. Its user becomes the owner of `folder` and
+/// of the files that are already in it.
 pub(super) fn unprivileged(program: PathBuf, folder: &Folder) -> Command {
     let mut command = Command::new(program);
     command.current_dir(folder.path());

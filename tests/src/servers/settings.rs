@@ -61,7 +61,7 @@ impl Settings {
         }
     }
 
-    /// Our settings and then the user's, so that theirs count.
+    /// Appends the test's settings, which come last and so override ours.
     pub(super) fn then(mut self, user: &Self) -> Self {
         self.entries.extend_from_slice(&user.entries);
         self
