@@ -1,68 +1,47 @@
-//! The local monotonic clock, in a form that fits an atomic.
+//! The local clock that leases are counted on.
 
-use std::fmt;
 use std::ops::{Add, Sub};
-use std::sync::LazyLock;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
-
-/// Nanoseconds since this process first read the clock. Arithmetic saturates.
+/// A time on a clock that never goes back, and goes on while the machine is suspended. It counts
+/// nanoseconds, and its arithmetic saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Moment(pub u64);
+pub(crate) struct Moment(u64);
 
 impl Moment {
     /// No later than any reading.
     pub const PAST: Self = Self(0);
     pub const NEVER: Self = Self(u64::MAX);
 
-    #[inline]
+    /// `Instant` stops during a suspend on Unix, so a holder would wake up trusting an old lease.
+    #[cfg(unix)]
     pub fn now() -> Self {
+        use rustix::time::{ClockId, clock_gettime};
+
+        #[cfg(any(target_os = "linux", target_os = "android"))]
+        let time = clock_gettime(ClockId::Boottime);
+        // On macOS this one counts suspends, and `Instant` reads another.
+        #[cfg(not(any(target_os = "linux", target_os = "android")))]
+        let time = clock_gettime(ClockId::Monotonic);
+        Self::PAST + Duration::try_from(time).expect("the clock counts up from zero")
+    }
+
+    #[cfg(not(unix))]
+    pub fn now() -> Self {
+        use std::sync::LazyLock;
+        use std::time::Instant;
+
+        static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
         Self::PAST + EPOCH.elapsed()
     }
-
-    pub fn instant(self) -> Instant {
-        *EPOCH + (self - Self::PAST)
-    }
 }
 
-/// A length of time in half the room of a `Duration`, and cheaper to divide. It saturates at 584 years.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Nanos(pub u64);
-
-impl Nanos {
-    pub const ZERO: Self = Self(0);
-    pub const MAX: Self = Self(u64::MAX);
-
-    pub const fn from_millis(millis: u64) -> Self {
-        Self(millis * 1_000_000)
-    }
-}
-
-impl fmt::Debug for Nanos {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Duration::from(*self).fmt(f)
-    }
-}
-
-impl From<Duration> for Nanos {
-    #[inline]
-    fn from(length: Duration) -> Self {
-        Self(u64::try_from(length.as_nanos()).unwrap_or(u64::MAX))
-    }
-}
-
-impl From<Nanos> for Duration {
-    fn from(length: Nanos) -> Self {
-        Self::from_nanos(length.0)
-    }
-}
-
-impl<L: Into<Nanos>> Add<L> for Moment {
+impl Add<Duration> for Moment {
     type Output = Self;
 
-    fn add(self, length: L) -> Self {
-        Self(self.0.saturating_add(length.into().0))
+    fn add(self, length: Duration) -> Self {
+        let nanos = u64::try_from(length.as_nanos()).unwrap_or(u64::MAX);
+        Self(self.0.saturating_add(nanos))
     }
 }
 

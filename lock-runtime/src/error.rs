@@ -27,7 +27,8 @@ pub enum LockError {
     Backend {
         key: String,
         backend: String,
-        source: StoreError,
+        // The raw name keeps this out of `Error::source`, since the message has it already.
+        r#source: StoreError,
     },
 
     /// [`Locks::shutdown`](crate::Locks::shutdown) was called.
@@ -67,6 +68,31 @@ pub enum LockError {
     },
 }
 
+impl LockError {
+    /// The key, without its namespace. It is empty where there is none.
+    pub fn key(&self) -> &str {
+        self.names().0
+    }
+
+    /// The backend's name. It is empty where there is none.
+    pub fn backend(&self) -> &str {
+        self.names().1
+    }
+
+    fn names(&self) -> (&str, &str) {
+        match self {
+            Self::Busy { key, backend }
+            | Self::Lost { key, backend }
+            | Self::Backend { key, backend, .. }
+            | Self::Closed { key, backend }
+            | Self::NotConfigured { key, backend, .. }
+            | Self::InvalidKey { key, backend, .. }
+            | Self::InvalidOption { key, backend, .. }
+            | Self::Deadlock { key, backend, .. } => (key, backend),
+        }
+    }
+}
+
 /// Keys are quoted with escapes, so that they cannot send control codes to a terminal.
 fn subject(key: &str, backend: &str) -> String {
     match (key, backend) {
@@ -79,7 +105,7 @@ fn subject(key: &str, backend: &str) -> String {
 
 /// A [`LockError`] that has yet to be given its key and backend.
 #[derive(Clone, Debug)]
-pub(crate) enum Failure {
+pub(crate) enum ErrorKind {
     Busy,
     Lost,
     Store(StoreError),
@@ -90,7 +116,7 @@ pub(crate) enum Failure {
     Deadlock(String),
 }
 
-impl Failure {
+impl ErrorKind {
     pub fn at(self, key: &str, backend: &str) -> LockError {
         let (key, backend) = (key.to_owned(), backend.to_owned());
         match self {

@@ -60,6 +60,7 @@ pub mod update;
 /// | `permits = 8` | At most that many holders | exclusive |
 /// | `hold_at_most = "10m"` | Ends the lease then, renewed or not | none |
 /// | `hold_at_least = "1m"` | Keeps others out that long. `wait` then defaults to `"0s"` | none |
+/// | `lock_delay = "3s"` | Keeps others out that long after a body was cancelled or panicked | `"3s"` |
 /// | `on_lost = "finish"` | Lets the body finish after its lease has ended | `"cancel"` |
 /// | `bind = lease` | Gives the body a `&`[`Lease`] | none |
 /// | `locks = self.locks` | Uses that [`Locks`] | the scoped or installed one |
@@ -113,8 +114,8 @@ pub use lock_macros::Versioned;
 #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
 pub use sqlx;
 
-pub use crate::call::{Guard, Lease, LockRequest, OnLost};
-pub use crate::client::{Locks, LocksBuilder};
+pub use crate::call::{Guard, Lease, OnLost};
+pub use crate::client::{LockRequest, Locks, LocksBuilder};
 pub use crate::error::LockError;
 pub use crate::store::MemoryStore;
 #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
@@ -133,9 +134,8 @@ pub mod __private {
     pub use crate::store::open::open_bare;
     pub use crate::update::private::*;
 
-    #[inline]
     pub fn lock(site: &'static Site, key: Arguments<'_>) -> LockRequest {
-        LockRequest::one(Origin::Attribute(site), key)
+        lock_all(site, [key])
     }
 
     pub fn lock_all(site: &'static Site, keys: impl IntoIterator<Item: Display>) -> LockRequest {

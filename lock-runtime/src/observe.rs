@@ -1,13 +1,15 @@
-//! The spans and metrics of guarded calls. No metric's label holds a key: keys are without number.
+//! The spans, log events and metrics of guarded calls. No metric's label holds a key: keys are without number.
 
 use std::panic::Location;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tracing::Span;
 use tracing::level_filters::LevelFilter;
 use tracing::span::EnteredSpan;
 
 use crate::LockError;
+use crate::store::StoreError;
 
 /// Where a call comes from.
 #[derive(Clone, Copy, Debug)]
@@ -18,7 +20,7 @@ pub struct Site {
     pub template: &'static str,
 }
 
-/// A [`Site`] in half the room, since each held lock keeps one.
+/// Where to find a call's [`Site`].
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Origin {
     Attribute(&'static Site),
@@ -26,7 +28,6 @@ pub(crate) enum Origin {
 }
 
 impl Origin {
-    #[inline]
     pub fn site(self) -> Site {
         match self {
             Self::Attribute(site) => *site,
@@ -44,21 +45,19 @@ enum Phase {
     Hold,
 }
 
-/// Watches one phase of one call, until it is dropped.
-pub(crate) struct Watch {
+/// The span and the timer of one phase of one call, which lasts until this is dropped.
+pub(crate) struct PhaseSpan {
     span: Option<Span>,
     #[cfg(feature = "metrics")]
     timer: timer::Timer,
 }
 
-impl Watch {
-    #[inline]
+impl PhaseSpan {
     pub fn wait(site: Site, backend: &Arc<str>, key: &str) -> Self {
         let span = || tracing::debug_span!("lock.wait", site.function, backend = &**backend, key);
         Self::new(Phase::Wait, span, site, backend)
     }
 
-    #[inline]
     pub fn hold<'a>(site: Site, backend: &Arc<str>, lease: impl Fn() -> (&'a str, i64)) -> Self {
         let span = || {
             tracing::debug_span!(
@@ -73,7 +72,6 @@ impl Watch {
     }
 
     #[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
-    #[inline]
     fn new(phase: Phase, span: impl FnOnce() -> Span, site: Site, backend: &Arc<str>) -> Self {
         Self {
             // With tracing's `log` feature, which sqlx turns on, even a disabled span costs.
@@ -83,19 +81,11 @@ impl Watch {
         }
     }
 
-    #[inline]
     pub fn enter(&self) -> Option<EnteredSpan> {
         self.span.clone().map(Span::entered)
     }
 
-    /// Ends the phase with this outcome, and passes it on.
-    pub fn end<T>(mut self, outcome: Result<T, LockError>) -> Result<T, LockError> {
-        self.conclude(outcome.as_ref().err());
-        outcome
-    }
-
     /// Says how the phase ended. One that is dropped without this counts as cancelled.
-    #[inline]
     pub fn conclude(&mut self, error: Option<&LockError>) {
         let outcome = match error {
             None => "ok",
@@ -111,13 +101,46 @@ impl Watch {
     }
 }
 
-/// Reports a lease that ended while its hold went on.
-pub(crate) fn loss(site: Site, backend: &Arc<str>, key: &str, cause: &'static str) {
-    let (backend, key) = (Arc::clone(backend), key.to_owned());
+/// What the engine has to say of a hold.
+pub(crate) enum LogEvent {
+    Renewed,
+    RenewalFailed(StoreError),
+    ReleaseFailed(StoreError),
+    /// The lease ended while its hold went on, for this cause.
+    Lost(&'static str),
+    HeldLong(Duration),
+}
+
+/// Queues an event for the log thread.
+pub(crate) fn log(site: Site, backend: &Arc<str>, key: &str, event: LogEvent) {
+    // Renewals are many, and must not crowd warnings out of the queue for nothing.
+    if matches!(event, LogEvent::Renewed) && LevelFilter::current() < LevelFilter::DEBUG {
+        return;
+    }
+    let (name, key) = (Arc::clone(backend), key.to_owned());
     crate::log::defer(move || {
-        tracing::warn!(site.function, backend = &*backend, key, cause, "lease lost");
-        #[cfg(feature = "metrics")]
-        metrics::counter!("lock_lost_total", timer::labels(site, &backend)).increment(1);
+        let backend = &*name;
+        match event {
+            LogEvent::Renewed => tracing::debug!(backend, key, "lease renewed"),
+            LogEvent::RenewalFailed(error) => {
+                tracing::warn!(backend, key, %error, "renewal failed; retrying");
+            }
+            LogEvent::ReleaseFailed(error) => {
+                tracing::warn!(backend, key, %error, "release failed; retrying");
+            }
+            LogEvent::Lost(cause) => {
+                #[cfg(feature = "metrics")]
+                metrics::counter!("lock_lost_total", timer::labels(site, &name)).increment(1);
+                tracing::warn!(site.function, backend, key, cause, "lease lost");
+            }
+            LogEvent::HeldLong(held) => tracing::warn!(
+                site.function,
+                backend,
+                key,
+                ?held,
+                "lock held for ten leases; set hold_at_most if this body can hang"
+            ),
+        }
     });
 }
 

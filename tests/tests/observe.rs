@@ -49,7 +49,11 @@ async fn calls_are_traced_and_counted_without_keys_in_labels() {
     book("A12", async {}).await.unwrap_err();
     collide("A12").await.unwrap_err();
 
-    let log = fs::read_to_string(log.path()).unwrap();
+    let read = || fs::read_to_string(log.path()).unwrap();
+    lock_tests::wait_until("the log thread has caught up", || {
+        read().contains("lease lost")
+    });
+    let log = read();
     let lines = |parts: &[&str]| {
         log.lines()
             .filter(|l| parts.iter().all(|p| l.contains(p)))

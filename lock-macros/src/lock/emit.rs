@@ -29,14 +29,21 @@ use crate::function::{Form, Function, local};
 use crate::runtime;
 use crate::tokens::{mentions, rewrite_moves};
 
-pub fn guarded_work(lock: &Lock, function: &Function, runtime: &TokenStream) -> TokenStream {
+/// `stacked` is set where a function has several locks: their number for the last, 0 for the rest.
+pub fn guarded_work(
+    lock: &Lock,
+    stacked: Option<usize>,
+    function: &Function,
+    runtime: &TokenStream,
+) -> TokenStream {
     let request = local(REQUEST);
     let start = start(&lock.keys, function, runtime);
     let settings = settings(lock, runtime);
+    let stacked = stacked.map(|locks| quote!(.stacked(#locks)));
     let run = run(lock, function, &start);
     let result = function.flatten(&quote!(#request.#run));
     quote! {
-        let #request = #start #settings;
+        let #request = #start #settings #stacked;
         #result
     }
 }
@@ -82,6 +89,9 @@ fn settings(lock: &Lock, runtime: &TokenStream) -> TokenStream {
         lock.hold_at_least
             .as_ref()
             .map(|least| quote!(.hold_at_least(#least))),
+        lock.lock_delay
+            .as_ref()
+            .map(|delay| quote!(.lock_delay(#delay))),
         matches!(lock.on_lost, OnLost::Finish).then(|| quote!(.on_lost(#runtime::OnLost::Finish))),
     ];
     calls.into_iter().flatten().collect()

@@ -47,8 +47,10 @@ pub fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
 
     match parse_all(&stack, &function) {
         Ok(locks) => {
+            let mut stacked = (locks.len() > 1).then_some(locks.len());
             for lock in locks.iter().rev() {
-                function.work = emit::guarded_work(lock, &function, &runtime);
+                function.work = emit::guarded_work(lock, stacked, &function, &runtime);
+                stacked = Some(0);
             }
             function.into_token_stream()
         }

@@ -21,6 +21,7 @@ const OPTIONS: Examples = &[
     "permits = 8",
     r#"hold_at_most = "10m""#,
     r#"hold_at_least = "1m""#,
+    r#"lock_delay = "3s""#,
     r#"on_lost = "finish""#,
     "bind = lease",
     "locks = self.locks",
@@ -76,6 +77,7 @@ pub struct Lock {
     pub permits: Option<TokenStream>,
     pub hold_at_most: Option<DurationValue>,
     pub hold_at_least: Option<DurationValue>,
+    pub lock_delay: Option<DurationValue>,
     pub on_lost: OnLost,
     pub bind: Option<Ident>,
     pub locks: Option<Expr>,
@@ -111,6 +113,7 @@ impl Lock {
             hold_at_least: options
                 .read("hold_at_least", |s| minimum_hold(s, hold_at_most.as_ref()))?,
             hold_at_most,
+            lock_delay: options.read("lock_delay", |setting| Bounds::ANY.read(setting))?,
             on_lost: options.read("on_lost", on_lost)?.unwrap_or(OnLost::Cancel),
             bind: options.read("bind", Setting::binding)?,
             locks: options.read("locks", locks)?,

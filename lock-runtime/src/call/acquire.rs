@@ -1,167 +1,190 @@
-//! From a checked request to a hold of all its keys.
+//! Acquires all of a call's keys, and gives them back.
 //!
-//! Keys are awaited one at a time, in canonical order, holding only those before. As a short cut,
-//! a run of keys is tried in one batch, without waiting; all that was won beyond the first busy key
-//! is given back before that key is awaited.
+//! Keys are awaited one at a time, in byte order, holding only those before, so that two calls
+//! cannot deadlock. As a short cut, a run of keys is tried in one batch, without waiting. All that
+//! was won beyond the first busy key is given back before that key is awaited.
 
-use std::future::poll_fn;
+use std::mem;
 use std::sync::Arc;
 
 use compact_str::CompactString;
+use smallvec::SmallVec;
 
-use super::Lease;
-use super::hold::Hold;
-use super::options::{Keys, OnLost};
-use crate::LockError;
+use super::BodyRules;
+use super::lease::Waiters;
 use crate::clock::Moment;
-use crate::engine::{Backend, Claim, Extent, Intent};
-use crate::error::Failure;
-use crate::observe::Watch;
+use crate::engine::{Engine, Event, Intent, Outcome, PICKUP_TIME, RenewalPolicy, Stage, Waiter};
+use crate::error::{ErrorKind, LockError};
 use crate::store::StoreError;
 
+pub(crate) type Keys = SmallVec<[CompactString; 1]>;
+
 /// A request that has passed its checks.
-pub(super) struct Plan {
-    pub backend: Arc<Backend>,
-    /// In canonical order.
+pub(crate) struct Plan {
+    pub engine: Arc<Engine>,
+    /// In byte order, without repeats.
     pub keys: Keys,
     pub intent: Intent,
-    pub on_lost: OnLost,
-    pub started: Moment,
+    pub rules: BodyRules,
 }
 
-impl Plan {
-    pub fn error(&self, failure: Failure) -> LockError {
-        failure.at(&self.keys[0], &self.backend.name)
-    }
+/// The keys that a call holds or awaits. Dropping it leaves the queue or releases, in the
+/// background, which makes every await of an acquire safe to cancel.
+pub(super) struct HeldKeys {
+    pub engine: Arc<Engine>,
+    pub waiters: Waiters,
+    /// When the engine must next be shown that the caller is still being polled.
+    show_life_at: Moment,
+}
 
-    #[inline(always)]
-    pub fn watch_wait(&self) -> Watch {
-        Watch::wait(self.intent.origin.site(), &self.backend.name, &self.keys[0])
-    }
+/// Why an attempt to acquire ended without a key.
+enum Miss {
+    Refused(LockError),
+    Evicted,
+}
 
-    #[inline]
-    pub fn watch_hold(&self, lease: &Lease) -> Watch {
-        let (site, backend) = (self.intent.origin.site(), &self.backend.name);
-        Watch::hold(site, backend, || (lease.key(), lease.token()))
-    }
-
-    /// Acquires every key, and reports the wait.
-    pub async fn acquire_all(&self) -> Result<Hold, LockError> {
-        let wait = self.watch_wait();
-        wait.end(self.acquire(&self.keys, self.started).await)
-    }
-
-    /// Acquires `keys`, and returns a hold that was just seen to stand.
-    pub async fn acquire(&self, keys: &[CompactString], now: Moment) -> Result<Hold, LockError> {
-        self.complete(self.enter(keys, now), keys).await
-    }
-
-    /// Puts a lone key in line, which may grant it at once. Several are left to `complete`.
-    #[inline(always)]
-    pub fn enter(&self, keys: &[CompactString], now: Moment) -> Hold {
-        let mut hold = Hold::new(Arc::clone(&self.backend));
-        if let [key] = keys {
-            hold.lease.claims = [Claim::new(self.backend.namespace(), key, self.intent)].into();
-            self.backend.enter(&hold.lease.claims, now);
-        }
-        hold
-    }
-
-    /// Goes on from [`enter`](Self::enter).
-    pub async fn complete(
-        &self,
-        mut hold: Hold,
-        keys: &[CompactString],
-    ) -> Result<Hold, LockError> {
+impl HeldKeys {
+    /// Returns `keys` with leases that were just seen to stand.
+    pub async fn acquire(plan: &Plan, keys: &[CompactString]) -> Result<Self, LockError> {
+        let (mut intent, mut is_last_try) = (plan.intent, false);
         loop {
-            if keys.len() == 1 {
-                verdicts(&mut hold, 0).await.map_err(|(_, error)| error)?;
-            } else {
-                Box::pin(self.claim_several(&mut hold, keys)).await?;
-            }
-            if let Some(claim) = hold.lease.claims.iter().find(|claim| claim.is_stopped()) {
-                return Err(hold.error(Failure::Closed, claim));
-            }
-            // No body has run, so a lease that is over already is no loss, only a failed attempt.
+            let mut held = Self {
+                engine: Arc::clone(&plan.engine),
+                waiters: Waiters::new(),
+                show_life_at: Moment::PAST,
+            };
+            let outcome = match keys.len() {
+                0 | 1 => held.add(keys, intent).await,
+                _ => Box::pin(held.add_in_order(keys, intent)).await,
+            };
             let now = Moment::now();
-            match hold.lease.ended(now) {
-                None => return Ok(hold),
-                Some(claim) if self.intent.deadline <= now => {
-                    let cause = "the lease ended before the body could start";
-                    return Err(hold.error(Failure::Store(StoreError::unavailable(cause)), claim));
+            match outcome.and_then(|()| held.pick_up(now)) {
+                Ok(()) => return Ok(held),
+                Err(Miss::Refused(error)) => return Err(error),
+                Err(Miss::Evicted) if is_last_try => {
+                    let cause = StoreError::unavailable("the lease ended before the body began");
+                    return Err(ErrorKind::Store(cause).at(&keys[0], &plan.engine.name));
                 }
-                Some(_) => drop(hold),
+                // No body has run, so nothing is lost. A caller whose wait is over still gets a try.
+                Err(Miss::Evicted) => is_last_try = intent.wait_until <= now,
             }
-            hold = self.enter(keys, now);
+            intent.wait_until = intent.wait_until.max(now);
         }
     }
 
-    async fn claim_several(
-        &self,
-        hold: &mut Hold,
-        keys: &[CompactString],
-    ) -> Result<(), LockError> {
-        let mut intent = self.intent;
-        if intent.terms.extent != Extent::Unbounded {
-            intent.terms.extent = Extent::Provisional;
+    /// Releases, and waits until the store knows or has failed. A failed release is retried.
+    pub async fn release(mut self) -> Result<(), LockError> {
+        let (waiters, mut outcome) = (mem::take(&mut self.waiters), Ok(()));
+        self.engine.handle(Event::Leave(&waiters));
+        for waiter in &waiters {
+            if let Err(error) = waiter.watch(|status| status.release.clone()).await {
+                outcome = Err(self.error(ErrorKind::Store(error), waiter));
+            }
         }
-        // After a failed try the next is kept short, so that the work stays linear in the keys.
-        let mut stride = keys.len();
-        while let rest @ [_, ..] = &keys[hold.lease.claims.len()..] {
-            let now = Moment::now();
-            let mut next = &rest[..1];
-            let quiet = self.backend.count_quiet(&rest[..stride.min(rest.len())]);
-            if quiet > 1 {
+        outcome
+    }
+
+    pub fn error(&self, kind: ErrorKind, waiter: &Waiter) -> LockError {
+        kind.at(waiter.name(), &self.engine.name)
+    }
+
+    async fn add_in_order(&mut self, keys: &[CompactString], wanted: Intent) -> Result<(), Miss> {
+        let mut intent = wanted;
+        if intent.terms.policy != RenewalPolicy::Unbounded {
+            intent.terms.policy = RenewalPolicy::Provisional;
+        }
+        // After a failed try the next run is kept short, so that the work stays linear in the keys.
+        let mut run = keys.len();
+        while let rest @ [_, ..] = &keys[self.waiters.len()..] {
+            let (now, before) = (Moment::now(), self.waiters.len());
+            let namespace = self.engine.client.namespace();
+            // A key that this process already holds or awaits is left to its local queue.
+            let unknown = self.engine.read(|state| {
+                let keys = rest.iter().take(run).map(|key| [namespace, key].concat());
+                keys.take_while(|key| !state.knows(key)).count()
+            });
+            if unknown > 1 {
+                let wait_until = now.min(intent.wait_until);
                 let at_once = Intent {
-                    deadline: now.min(intent.deadline),
+                    wait_until,
                     ..intent
                 };
-                match claim(hold, &rest[..quiet], at_once, now).await {
+                match self.add(&rest[..unknown], at_once).await {
                     Ok(()) => {
-                        stride = keys.len().min(2 * stride);
+                        run = keys.len().min(2 * run);
                         continue;
                     }
-                    Err((_, error)) if intent.deadline <= now => return Err(error),
-                    Err((won, _)) => (next, stride) = (&rest[won..=won], 2 * won + 2),
+                    Err(miss) if intent.wait_until <= now => return Err(miss),
+                    Err(_) => run = 2 * (self.waiters.len() - before) + 2,
                 }
             }
-            claim(hold, next, intent, Moment::now())
-                .await
-                .map_err(|(_, error)| error)?;
+            self.add(&keys[self.waiters.len()..][..1], intent).await?;
         }
-        if intent.terms.extent == Extent::Provisional {
+        if intent.terms.policy == RenewalPolicy::Provisional {
             let now = Moment::now();
-            self.backend
-                .limit(&hold.lease.claims, self.intent.terms.limit(now, now), now);
+            let limit = wanted.terms.limit(now, now);
+            self.engine.handle(Event::Limit(&self.waiters, limit));
         }
         Ok(())
     }
-}
 
-/// Adds `keys` to the hold. At a refusal it keeps those before, and returns their number.
-async fn claim(
-    hold: &mut Hold,
-    keys: &[CompactString],
-    intent: Intent,
-    now: Moment,
-) -> Result<(), (usize, LockError)> {
-    let first = hold.lease.claims.len();
-    for key in keys {
-        let claim = Claim::new(hold.backend.namespace(), key, intent);
-        hold.lease.claims.push(claim);
+    /// Asks for `keys` together. At the first miss, it keeps only those before.
+    async fn add(&mut self, keys: &[CompactString], intent: Intent) -> Result<(), Miss> {
+        let (first, namespace) = (self.waiters.len(), self.engine.client.namespace());
+        let waiters = keys.iter().map(|key| Waiter::new(namespace, key, intent));
+        self.waiters.extend(waiters);
+        self.engine.handle(Event::Enter(&self.waiters[first..]));
+        for place in first..self.waiters.len() {
+            let miss = match self.outcome(place).await {
+                Outcome::Granted(_) => continue,
+                Outcome::Refused(kind) => Miss::Refused(self.error(kind, &self.waiters[place])),
+                Outcome::Evicted => Miss::Evicted,
+            };
+            self.engine.handle(Event::Leave(&self.waiters[place..]));
+            self.waiters.truncate(place);
+            return Err(miss);
+        }
+        Ok(())
     }
-    hold.backend.enter(&hold.lease.claims[first..], now);
-    verdicts(hold, first).await
-}
 
-async fn verdicts(hold: &mut Hold, first: usize) -> Result<(), (usize, LockError)> {
-    for place in first..hold.lease.claims.len() {
-        let claim = &hold.lease.claims[place];
-        if let Err(failure) = poll_fn(|cx| claim.poll(cx, Claim::verdict)).await {
-            let error = hold.error(failure, claim);
-            hold.truncate(place, Moment::now());
-            return Err((place - first, error));
+    /// Waits for one key, and meanwhile keeps the call's other keys from being taken back.
+    async fn outcome(&mut self, place: usize) -> Outcome {
+        loop {
+            let pause = async {
+                self.engine
+                    .io
+                    .sleep(self.show_life_at - Moment::now())
+                    .await
+            };
+            tokio::select! {
+                biased;
+                outcome = self.waiters[place].watch(|s| s.outcome.clone()) => return outcome,
+                () = pause, if self.waiters.len() > 1 => {}
+            }
+            let now = Moment::now();
+            self.show_life_at = now + PICKUP_TIME / 4;
+            for waiter in &self.waiters {
+                waiter.status().stage = Stage::PickUpBy(now + PICKUP_TIME);
+            }
         }
     }
-    Ok(())
+
+    fn pick_up(&self, now: Moment) -> Result<(), Miss> {
+        self.waiters.iter().try_for_each(|waiter| {
+            let mut status = waiter.status();
+            status.stage = Stage::PickedUp;
+            match status.is_stopped {
+                true => Err(Miss::Refused(self.error(ErrorKind::Closed, waiter))),
+                false => status.is_held(now).then_some(()).ok_or(Miss::Evicted),
+            }
+        })
+    }
+}
+
+impl Drop for HeldKeys {
+    fn drop(&mut self) {
+        if !self.waiters.is_empty() {
+            self.engine.handle(Event::Leave(&self.waiters));
+        }
+    }
 }

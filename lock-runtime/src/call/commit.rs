@@ -1,83 +1,75 @@
-//! What a `COMMIT` in flight asks of the guarded calls around it.
+//! What a transaction asks of the guarded calls around it.
+//!
+//! `stacked` counts the lock attributes on the update's own function. Those calls wrap the
+//! transaction and nothing else.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use futures_util::FutureExt;
 use futures_util::future::select_all;
 
-use super::hold::Hold;
-use super::reentry::Passage;
-use super::{Lease, OnLost, frame};
-use crate::client::TURNS;
+use super::OnLost;
+use super::frame::{self, Frame};
+use crate::clock::Moment;
 
 /// Keeps the enclosing holds from being released, and sibling calls out, even if their callers are
 /// cancelled. Unless the commit is [settled](Self::settle), their leases are then left to run out.
 pub(crate) struct KeptHolds {
-    holds: Vec<(Hold, Option<Arc<[Passage]>>)>,
-    /// The leases whose end would have cancelled the body, and now must end the wait instead.
-    decisive: Vec<Lease>,
+    frames: Vec<Arc<Frame>>,
+    stacked: usize,
 }
 
-/// Called just before a `COMMIT` is sent. The innermost `stacked` calls wrap the transaction and
-/// nothing else, so they no longer cancel it, and return its outcome.
+/// Says whether dropping the update would only roll it back, which needs no lock delay.
+pub(crate) fn skip_lock_delay(stacked: usize, skips: bool) {
+    for frame in frame::enclosing().iter().take(stacked) {
+        frame.rolls_back.store(skips, Relaxed);
+    }
+}
+
+/// Called just before a `COMMIT` is sent. The stacked calls no longer cancel it.
 pub(crate) fn keep_holds(stacked: usize) -> KeptHolds {
-    frame::enclosing(|frames| {
-        let mut decisive = Vec::new();
-        for frame in frames.iter_mut().rev().take(stacked) {
-            frame.committing = true;
-            if frame.on_lost == OnLost::Cancel {
-                decisive.push(frame.hold.lease.clone());
-            }
-        }
-        let holds = frames
-            .iter()
-            .map(|frame| (frame.hold.clone(), frame.passages()))
-            .collect();
-        KeptHolds { holds, decisive }
-    })
+    let frames = frame::enclosing();
+    for frame in frames.iter().take(stacked) {
+        frame.is_committing.store(true, Relaxed);
+    }
+    KeptHolds { frames, stacked }
 }
 
 /// Undoes [`keep_holds`] before the body runs again, and yields so that the leases are checked.
 pub(crate) async fn commit_refused(stacked: usize) {
-    frame::enclosing(|frames| {
-        let stacked = frames.iter_mut().rev().take(stacked);
-        stacked.for_each(|frame| frame.committing = false);
-    });
-    tokio::task::yield_now().await;
-}
-
-/// Whatever drops them unsettled, a panic too, the commit may still land.
-impl Drop for KeptHolds {
-    fn drop(&mut self) {
-        for (hold, passages) in self.holds.drain(..) {
-            // An update's turn only saves collisions, so nobody need wait for it to run out.
-            if *hold.backend.name == *TURNS {
-                continue;
-            }
-            hold.lease.claims.iter().for_each(|claim| claim.unsettle());
-            if let Some(passages) = passages {
-                let lease_ends = hold.backend.io.sleep(hold.lease.remaining());
-                hold.backend.io.detach(lease_ends.map(|()| drop(passages)));
-            }
-        }
+    for frame in frame::enclosing().iter().take(stacked) {
+        frame.is_committing.store(false, Relaxed);
     }
+    tokio::task::yield_now().await;
 }
 
 impl KeptHolds {
     /// Lets go, now that the commit is known to have taken effect or never to.
     pub fn settle(mut self) {
-        self.holds.clear();
+        self.frames.clear();
     }
 
-    /// Completes when the commit has outlasted a lease.
+    /// Completes when a lease has ended that would have cancelled the body, but for the commit.
     pub async fn lost(&self) {
-        if self.decisive.is_empty() {
+        let mut losses = Vec::new();
+        for frame in self.frames.iter().take(self.stacked) {
+            if frame.rules.on_lost == OnLost::Cancel {
+                losses.push(Box::pin(frame.lease.lost()));
+            }
+        }
+        if losses.is_empty() {
             return std::future::pending().await;
         }
-        let mut losses = Vec::new();
-        for lease in &self.decisive {
-            losses.push(Box::pin(lease.lost()));
-        }
         select_all(losses).await;
+    }
+}
+
+/// Whatever drops them unsettled, a panic too, the commit may still land.
+impl Drop for KeptHolds {
+    fn drop(&mut self) {
+        for frame in &self.frames {
+            let leases = frame.lease.waiters.iter().map(|w| w.intent.terms.lease());
+            frame.delay_release(Moment::now() + leases.max().unwrap_or_default());
+        }
     }
 }

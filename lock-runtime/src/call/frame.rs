@@ -1,124 +1,89 @@
 //! Which guarded calls enclose the running code.
 //!
-//! A call's frame is on this thread's stack exactly while its body is being polled. So whatever the
-//! body awaits sees the frame, and a task that it spawns does not.
+//! A call's frame is on this thread's stack exactly while its body is being polled or dropped. So
+//! whatever the body awaits sees the frame, and a task that it spawns does not.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use tokio::sync::RwLock;
 use tokio::task;
 
-use super::OnLost;
-use super::hold::Hold;
-use super::reentry::Passage;
+use super::acquire::HeldKeys;
+use super::reentry::{Borrowed, Gates};
+use super::{BodyRules, Lease, OnLost};
+use crate::clock::Moment;
 use crate::store::Mode;
 
+/// One call's hold. Re-entrant calls and commits in flight share it, and the last of them releases.
 pub(super) struct Frame {
-    pub hold: Hold,
-    /// What the call asked for, which may be weaker than a claim that it borrowed.
+    /// All of the call's keys, borrowed ones too.
+    pub lease: Lease,
+    pub own: HeldKeys,
+    #[expect(dead_code, reason = "they act by being dropped")]
+    pub borrowed: Vec<Borrowed>,
+    pub gates: Gates,
+    /// What the call asked for, which may be weaker than a hold that it borrowed.
     pub mode: Mode,
-    pub on_lost: OnLost,
-    /// A `COMMIT` has been sent, and no code of the body is left to run.
-    pub committing: bool,
-    /// Most calls are neither inside another with their key nor around one.
-    reentry: Option<Box<Reentry>>,
-    /// A body can run an executor of its own, whose tasks are polled above this frame.
-    task: Option<task::Id>,
-}
-
-#[derive(Default)]
-struct Reentry {
-    /// Inner calls take turns at these. One is made for a claim when it is first borrowed.
-    gates: BTreeMap<usize, Arc<RwLock<()>>>,
-    /// The gates that this call has passed.
-    passages: Option<Arc<[Passage]>>,
+    pub rules: BodyRules,
+    /// The body is a transaction, which is rolled back if it is dropped.
+    pub rolls_back: AtomicBool,
+    /// A `COMMIT` has been sent, so the call returns its outcome even if the lease ends.
+    pub is_committing: AtomicBool,
 }
 
 thread_local! {
-    #[expect(clippy::vec_box, reason = "a frame moves in and out at every step")]
-    static STACK: RefCell<Vec<Box<Frame>>> = const { RefCell::new(Vec::new()) };
+    /// Each frame with its task. A body can run an executor, whose tasks are polled above its frame.
+    static STACK: RefCell<Vec<(Arc<Frame>, Option<task::Id>)>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Frame {
-    #[inline]
-    pub fn new(hold: Hold, mode: Mode, on_lost: OnLost) -> Self {
-        Self {
-            hold,
-            mode,
-            on_lost,
-            committing: false,
-            reentry: None,
-            task: None,
-        }
-    }
-
-    pub fn gate(&mut self, place: usize) -> Arc<RwLock<()>> {
-        let gates = &mut self.reentry.get_or_insert_default().gates;
-        Arc::clone(gates.entry(place).or_default())
-    }
-
-    pub fn set_passages(&mut self, passages: Vec<Passage>) {
-        self.reentry.get_or_insert_default().passages = Some(passages.into());
-    }
-
-    /// Whether the call has borrowed from one around it.
-    pub fn borrows(&self) -> bool {
-        self.reentry
-            .as_ref()
-            .is_some_and(|reentry| reentry.passages.is_some())
-    }
-
-    #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
-    pub fn passages(&self) -> Option<Arc<[Passage]>> {
-        self.reentry.as_ref()?.passages.clone()
-    }
-
     /// Whether the end of the lease ends the call.
-    #[inline]
     pub fn is_cancellable(&self) -> bool {
-        self.on_lost == OnLost::Cancel && !self.committing
+        self.rules.on_lost == OnLost::Cancel && !self.is_committing.load(Relaxed)
     }
-}
 
-/// Runs a step of a body inside the frame, which is back in `slot` afterwards, also after a panic.
-#[inline]
-pub(super) fn within<T>(slot: &mut Option<Box<Frame>>, step: impl FnOnce() -> T) -> T {
-    struct Restore<'a>(&'a mut Option<Box<Frame>>);
-
-    impl Drop for Restore<'_> {
-        #[inline]
-        fn drop(&mut self) {
-            *self.0 = STACK.with_borrow_mut(Vec::pop);
+    /// Keeps others out of the call's keys until then, or until the lease ends.
+    pub fn delay_release(&self, until: Moment) {
+        for waiter in &self.lease.waiters {
+            let mut status = waiter.status();
+            status.delay_until = status.delay_until.max(until);
         }
     }
 
-    let mut frame = slot.take().expect("a frame is away only during a step");
-    frame.task = task::try_id();
-    STACK.with_borrow_mut(|stack| stack.push(frame));
-    let _restore = Restore(slot);
-    step()
+    /// Runs `step` with this frame on the stack. A thread that is ending may have no stack left.
+    pub fn enter<T>(self: &Arc<Self>, step: impl FnOnce() -> T) -> T {
+        struct Exit;
+
+        impl Drop for Exit {
+            fn drop(&mut self) {
+                let _ = STACK.try_with(|stack| stack.borrow_mut().pop());
+            }
+        }
+
+        let _ = STACK.try_with(|stack| stack.borrow_mut().push((Arc::clone(self), task::try_id())));
+        let _exit = Exit;
+        step()
+    }
 }
 
-/// Gives `look` the enclosing frames, outermost first.
-#[inline]
-pub(super) fn enclosing<T>(look: impl FnOnce(&mut [Box<Frame>]) -> T) -> T {
-    STACK.with_borrow_mut(|stack| {
-        let foreign = stack.iter().rposition(|frame| frame.task != task::try_id());
-        look(&mut stack[foreign.map_or(0, |place| place + 1)..])
-    })
+/// The frames around the running code, innermost first.
+pub(super) fn enclosing() -> Vec<Arc<Frame>> {
+    let frames = STACK.try_with(|stack| {
+        let stack = stack.borrow();
+        let of_this_task = stack.iter().rev().take_while(|f| f.1 == task::try_id());
+        of_this_task.map(|(frame, _)| Arc::clone(frame)).collect()
+    });
+    frames.unwrap_or_default()
 }
 
 /// Whether the running code is inside a guarded call's body.
 pub(crate) fn is_guarded() -> bool {
-    enclosing(|frames| !frames.is_empty())
+    !enclosing().is_empty()
 }
 
 /// Whether an enclosing call has lost a lease that its body must not outlast.
 pub(crate) fn is_any_lost() -> bool {
-    enclosing(|frames| {
-        let mut cancellable = frames.iter().filter(|frame| frame.is_cancellable());
-        cancellable.any(|frame| !frame.hold.lease.is_held())
-    })
+    let is_lost = |frame: &Arc<Frame>| frame.is_cancellable() && !frame.lease.is_held();
+    enclosing().iter().any(is_lost)
 }

@@ -9,114 +9,99 @@ use futures_util::stream::FuturesUnordered;
 use smallvec::SmallVec;
 
 use crate::clock::Moment;
-use crate::engine::Claim;
+use crate::engine::{Outcome, Status, Waiter};
 use crate::store::Mode;
 
-pub(super) type Claims = SmallVec<[Arc<Claim>; 1]>;
+pub(super) type Waiters = SmallVec<[Arc<Waiter>; 1]>;
 
 /// The fencing token of a hold, and whether the hold still stands.
 ///
 /// A clone does not keep the lock: it reports the end of the hold, as it would a loss.
+#[derive(Clone)]
 pub struct Lease {
-    /// In key order. Once a body can see them they are granted, and there is at least one.
-    pub(super) claims: Claims,
+    /// In key order. They are all granted, and there is at least one.
+    pub(super) waiters: Waiters,
 }
 
 impl Lease {
     /// The key, without its namespace. Of several keys, the first in byte order.
     pub fn key(&self) -> &str {
-        self.claims[0].name()
+        self.waiters[0].name()
     }
 
     /// The fencing token for [`key`](Self::key). For an exclusive hold it is positive, and above
     /// that of every earlier hold of the key in the same store.
     pub fn token(&self) -> i64 {
-        token(&self.claims[0])
+        token(&self.waiters[0])
     }
 
     /// The fencing token for one of the hold's keys, or `None` for any other key.
     pub fn token_for(&self, key: impl Display) -> Option<i64> {
-        self.position(&key.to_string())
-            .map(|place| token(&self.claims[place]))
+        self.find(&key.to_string()).map(|waiter| token(waiter))
     }
 
     /// Each key with its fencing token, in byte order.
     pub fn tokens(&self) -> impl Iterator<Item = (&str, i64)> {
-        self.claims.iter().map(|claim| (claim.name(), token(claim)))
+        self.waiters.iter().map(|w| (w.name(), token(w)))
     }
 
     /// Whether the hold is certain at this moment. Once false, it stays false.
     pub fn is_held(&self) -> bool {
-        self.ended(Moment::now()).is_none()
+        let now = Moment::now();
+        self.waiters.iter().all(|w| w.status().is_held(now))
     }
 
     /// How long the hold is certain without another renewal.
     pub fn remaining(&self) -> Duration {
-        let now = Moment::now();
-        let ends = self.claims.iter().map(|claim| claim.held_until(now));
-        ends.min().flatten().map_or(Duration::ZERO, |end| end - now)
+        let deadlines = self.waiters.iter().map(|waiter| waiter.status().deadline);
+        let remaining = deadlines.min().unwrap_or_default() - Moment::now();
+        if self.is_held() {
+            remaining
+        } else {
+            Duration::ZERO
+        }
     }
 
     /// Completes when the lease is lost or the hold ends. Cancelling it changes nothing.
     pub async fn lost(&self) {
-        self.any(|claim| claim.held_until(Moment::now()).is_none())
-            .await;
+        self.any(|status| !status.is_held(Moment::now())).await;
     }
 
     /// Each key with its namespace, and its token.
     #[allow(dead_code, reason = "the fence needs a SQL feature")]
     pub(crate) fn fences(&self) -> impl Iterator<Item = (&str, i64)> {
-        self.claims.iter().map(|claim| (&*claim.key, token(claim)))
+        self.waiters.iter().map(|w| (&*w.key, token(w)))
     }
 
     #[allow(dead_code, reason = "the fence needs a SQL feature")]
     pub(crate) fn mode(&self) -> Mode {
-        self.claims[0].intent.terms.mode
+        self.waiters[0].intent.terms.mode
     }
 
-    pub(super) fn position(&self, key: &str) -> Option<usize> {
-        self.claims
-            .binary_search_by(|claim| claim.name().cmp(key))
-            .ok()
+    pub(super) fn find(&self, key: &str) -> Option<&Arc<Waiter>> {
+        let place = self.waiters.binary_search_by(|w| w.name().cmp(key));
+        place.ok().map(|place| &self.waiters[place])
     }
 
-    /// The first claim whose lease is over.
-    #[inline]
-    pub(super) fn ended(&self, now: Moment) -> Option<&Arc<Claim>> {
-        self.claims
-            .iter()
-            .find(|claim| claim.held_until(now).is_none())
-    }
-
-    /// Completes when any claim passes the test.
-    pub(super) async fn any(&self, test: fn(&Claim) -> bool) {
-        let passes = move |claim: &Claim| test(claim).then_some(());
-        if let [claim] = &self.claims[..] {
-            return claim.watch(passes).await;
+    /// Completes when the status of any key passes the test.
+    pub(super) async fn any(&self, test: fn(&mut Status) -> bool) {
+        let passes = move |status: &mut Status| test(status).then_some(());
+        if let [waiter] = &self.waiters[..] {
+            return waiter.watch(passes).await;
         }
         let mut watches = FuturesUnordered::new();
-        for claim in &self.claims {
-            watches.push(claim.watch(passes));
+        for waiter in &self.waiters {
+            watches.push(waiter.watch(passes));
         }
         watches.next().await;
     }
 }
 
-impl Clone for Lease {
-    #[inline]
-    fn clone(&self) -> Self {
-        // The general clone of a `SmallVec` costs many times that of one claim.
-        let claims = match &self.claims[..] {
-            [claim] => Claims::from_buf([Arc::clone(claim)]),
-            _ => self.claims.clone(),
-        };
-        Self { claims }
+fn token(waiter: &Waiter) -> i64 {
+    match waiter.status().outcome {
+        Some(Outcome::Granted(token)) => token,
+        _ => unreachable!("a lease is handed out only once its keys are granted"),
     }
-}
-
-fn token(claim: &Claim) -> i64 {
-    let token = claim.token();
-    token.expect("a lease is handed out only once its claims are granted")
 }
 
 impl fmt::Debug for Lease {

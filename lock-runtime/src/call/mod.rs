@@ -1,23 +1,19 @@
-//! The caller's side of a lock: from a request, through its hold, to the body's result.
+//! The caller's side of a lock: acquiring its keys, running its body, and releasing.
 
 mod acquire;
 #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
 mod commit;
 mod frame;
 mod guard;
-mod hold;
 mod lease;
-mod options;
 mod reentry;
-mod request;
 mod run;
-mod start;
 
+pub(crate) use self::acquire::{Keys, Plan};
 #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
-pub(crate) use self::commit::{KeptHolds, commit_refused, keep_holds};
+pub(crate) use self::commit::{KeptHolds, commit_refused, keep_holds, skip_lock_delay};
 pub(crate) use self::frame::{is_any_lost, is_guarded};
 pub use self::guard::Guard;
 pub use self::lease::Lease;
-pub use self::options::OnLost;
-pub(crate) use self::options::{check_key, excerpt};
-pub use self::request::LockRequest;
+pub use self::run::OnLost;
+pub(crate) use self::run::{BodyRules, Call};

@@ -1,107 +1,86 @@
 //! A guarded call inside another with the same key.
 //!
-//! The inner call borrows the outer one's claim, and passes a gate in the nearest frame that has the
-//! key. Inner calls that are joined in one task exclude each other at that gate.
+//! The inner call borrows the key from the nearest frame that has it, and passes that frame's gate
+//! for the key. Inner calls that are joined in one task exclude each other at the gate.
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
+use compact_str::CompactString;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::coop::unconstrained;
 
 use super::acquire::Plan;
 use super::frame::{self, Frame};
-use super::hold::Hold;
-use super::options::Keys;
-use crate::LockError;
 use crate::clock::Moment;
-use crate::error::Failure;
+use crate::engine::Waiter;
+use crate::error::{ErrorKind, LockError};
 use crate::store::Mode;
 
-/// The part of a request that enclosing calls already hold.
-pub(super) struct Loan {
-    pub hold: Hold,
-    /// The keys that are left to acquire.
-    pub missing: Keys,
-    gates: Vec<Arc<RwLock<()>>>,
+/// A reader takes one of a gate's permits, and any other call takes them all.
+const GATE_PERMITS: u32 = 1 << 24;
+
+/// A frame's gates, by key. Each is made when its key is first borrowed.
+pub(super) type Gates = Mutex<BTreeMap<Arc<str>, Arc<Semaphore>>>;
+
+/// A re-entrant hold of one key. It keeps sibling calls out, and the lender's hold alive.
+pub(super) struct Borrowed {
+    pub waiter: Arc<Waiter>,
+    _gate_guard: OwnedSemaphorePermit,
+    _lender: Arc<Frame>,
 }
 
-/// Keeps sibling calls out while it lives.
-#[expect(dead_code, reason = "the guards act by being dropped")]
-pub(super) enum Passage {
-    Shared(OwnedRwLockReadGuard<()>),
-    Alone(OwnedRwLockWriteGuard<()>),
-}
-
-/// Borrows what the enclosing calls hold of the plan's keys, if anything.
-pub(super) fn borrow(plan: &Plan) -> Result<Option<Loan>, LockError> {
-    frame::enclosing(|frames| {
-        if !plan
-            .keys
-            .iter()
-            .any(|key| lender(frames, plan, key).is_some())
-        {
-            return Ok(None);
-        }
-        let mut loan = Loan {
-            hold: Hold::new(Arc::clone(&plan.backend)),
-            missing: Keys::new(),
-            gates: Vec::new(),
+/// Borrows what the enclosing calls hold of the plan's keys, and returns the keys that are left.
+pub(super) async fn borrow(
+    plan: &Plan,
+) -> Result<(Vec<Borrowed>, Cow<'_, [CompactString]>), LockError> {
+    if !plan.intent.is_nested {
+        return Ok((Vec::new(), Cow::Borrowed(&plan.keys)));
+    }
+    let (frames, wanted) = (frame::enclosing(), plan.intent.terms);
+    let (mut borrowed, mut missing) = (Vec::new(), Vec::new());
+    for key in &plan.keys {
+        let Some((frame, waiter)) = lender(&frames, plan, key) else {
+            missing.push(key.clone());
+            continue;
         };
-        let wanted = plan.intent.terms.mode;
-        for key in &plan.keys {
-            let Some((frame, place)) = lender(frames, plan, key) else {
-                loan.missing.push(key.clone());
+        let passed = if !plan.rules.is_reentrant {
+            if wanted.mode.admits([waiter.intent.terms.mode]) {
+                missing.push(key.clone());
                 continue;
-            };
-            if !covers(frame.mode, wanted) {
-                let held = frame.mode;
-                let reason =
-                    format!("this call needs it as {wanted}, inside one that has it as {held}");
-                return Err(Failure::Deadlock(reason).at(key, &plan.backend.name));
             }
-            let claim = &frame.hold.lease.claims[place];
-            if claim.intent.terms.at_least < plan.intent.terms.at_least {
-                let reason =
-                    "an enclosing call holds it without this `hold_at_least`; set it there";
-                return Err(Failure::InvalidOption(reason.to_owned()).at(key, &plan.backend.name));
-            }
-            loan.hold.borrow(claim);
-            loan.gates.push(frame.gate(place));
-        }
-        Ok(Some(loan))
-    })
-}
-
-/// A guard borrows nothing, so it must not wait for a key that an enclosing call holds against it.
-pub(super) fn check_guard(plan: &Plan) -> Result<(), LockError> {
-    let wanted = plan.intent.terms.mode;
-    frame::enclosing(|frames| {
-        for key in &plan.keys {
-            if let Some((frame, place)) = lender(frames, plan, key)
-                && !wanted.admits([frame.hold.lease.claims[place].intent.terms.mode])
-            {
-                let reason = "an enclosing call holds it, and a guard is not re-entrant; use `run`";
-                return Err(Failure::Deadlock(reason.to_owned()).at(key, &plan.backend.name));
-            }
-        }
-        Ok(())
-    })
+            let reason = "an enclosing call holds it, and a guard is not re-entrant; use `run`";
+            Err(ErrorKind::Deadlock(reason.to_owned()))
+        } else if !covers(frame.mode, wanted.mode) {
+            Err(ErrorKind::Deadlock(format!(
+                "this call needs it as {}, inside one that has it as {}",
+                wanted.mode, frame.mode
+            )))
+        } else if waiter.intent.terms.at_least < wanted.at_least {
+            let reason = "an enclosing call holds it without this `hold_at_least`; set it there";
+            Err(ErrorKind::InvalidOption(reason.to_owned()))
+        } else {
+            Box::pin(pass_gate(frame, waiter, plan)).await
+        };
+        borrowed.push(Borrowed {
+            _gate_guard: passed.map_err(|kind| frame.own.error(kind, waiter))?,
+            waiter: Arc::clone(waiter),
+            _lender: Arc::clone(frame),
+        });
+    }
+    Ok((borrowed, missing.into()))
 }
 
 fn lender<'f>(
-    frames: &'f mut [Box<Frame>],
+    frames: &'f [Arc<Frame>],
     plan: &Plan,
     key: &str,
-) -> Option<(&'f mut Frame, usize)> {
-    let frames = frames.iter_mut().rev();
-    frames
-        .filter(|frame| Arc::ptr_eq(&frame.hold.backend, &plan.backend))
-        .find_map(|frame| {
-            frame
-                .hold
-                .lease
-                .position(key)
-                .map(|place| (&mut **frame, place))
-        })
+) -> Option<(&'f Arc<Frame>, &'f Arc<Waiter>)> {
+    let same_backend = |frame: &&Arc<Frame>| Arc::ptr_eq(&frame.own.engine, &plan.engine);
+    let mut frames = frames.iter().filter(same_backend);
+    frames.find_map(|frame| Some((frame, frame.lease.find(key)?)))
 }
 
 /// Whether holding as `held` keeps out everyone that `wanted` would.
@@ -113,34 +92,36 @@ fn covers(held: Mode, wanted: Mode) -> bool {
     }
 }
 
-impl Loan {
-    /// Waits for sibling calls. If this call blocks its thread, they cannot run, and so cannot end.
-    pub async fn pass_gates(&self, plan: &Plan, blocking: bool) -> Result<Vec<Passage>, LockError> {
-        let mut passages = Vec::with_capacity(self.gates.len());
-        for (gate, claim) in self.gates.iter().zip(&self.hold.lease.claims) {
-            let passage = async {
-                match plan.intent.terms.mode {
-                    Mode::Shared => Passage::Shared(Arc::clone(gate).read_owned().await),
-                    _ => Passage::Alone(Arc::clone(gate).write_owned().await),
-                }
-            };
-            let refusal = async {
-                if blocking {
-                    let reason = "a plain function cannot wait for an async call in its own task";
-                    return Failure::Deadlock(reason.to_owned());
-                }
-                plan.backend
-                    .io
-                    .sleep(plan.intent.deadline - Moment::now())
-                    .await;
-                Failure::Busy
-            };
-            tokio::select! {
-                biased;
-                passage = tokio::task::coop::unconstrained(passage) => passages.push(passage),
-                failure = refusal => return Err(self.hold.error(failure, claim)),
-            }
+/// Waits for sibling calls, and for a lock delay that one of them has left.
+async fn pass_gate(
+    frame: &Frame,
+    waiter: &Waiter,
+    plan: &Plan,
+) -> Result<OwnedSemaphorePermit, ErrorKind> {
+    let new_gate = || Arc::new(Semaphore::new(GATE_PERMITS as usize));
+    let key = Arc::clone(&waiter.key);
+    let gate = Arc::clone(frame.gates.lock().entry(key).or_insert_with(new_gate));
+    let permits = match plan.intent.terms.mode {
+        Mode::Shared => 1,
+        _ => GATE_PERMITS,
+    };
+    let until = |time: Moment| plan.engine.io.sleep(time - Moment::now());
+    let guard = tokio::select! {
+        biased;
+        Ok(guard) = unconstrained(gate.acquire_many_owned(permits)) => guard,
+        // While this thread is blocked, the siblings cannot run, and so cannot end.
+        () = async {}, if plan.rules.is_blocking => {
+            let reason = "a plain function cannot wait for an async call in its own task";
+            return Err(ErrorKind::Deadlock(reason.to_owned()));
         }
-        Ok(passages)
+        () = async { until(plan.intent.wait_until).await } => return Err(ErrorKind::Busy),
+    };
+    let delay_until = waiter.status().delay_until;
+    if delay_until <= Moment::now() {
+        return Ok(guard);
     }
+    until(delay_until.min(plan.intent.wait_until)).await;
+    (delay_until <= plan.intent.wait_until)
+        .then_some(guard)
+        .ok_or(ErrorKind::Busy)
 }

@@ -1,154 +1,180 @@
-//! A body's run under its hold.
+//! One call: it takes its keys, polls its body while the lease stands, and releases.
 
 use std::future::poll_fn;
-use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
+use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Fuse, FusedFuture};
 
-use super::Lease;
-use super::acquire::Plan;
+use super::acquire::{HeldKeys, Plan};
 use super::frame::{self, Frame};
-use super::hold::Hold;
-use crate::LockError;
+use super::{Lease, reentry};
 use crate::clock::Moment;
-use crate::engine::{Claim, Ending};
-use crate::error::Failure;
-use crate::observe::Watch;
+use crate::engine::{Stage, Status};
+use crate::error::{ErrorKind, LockError};
+use crate::observe::PhaseSpan;
+use crate::store::Mode;
 
-pub(super) struct Call {
-    /// `None` only during a step of the body.
-    frame: Option<Box<Frame>>,
-    watch: Watch,
-    /// When the lease was last seen to stand, or to have ended.
-    checked: Moment,
-    /// Completes when borrowed claims are interrupted, which wake only their lender by themselves.
-    borrowed_end: Option<Fuse<BoxFuture<'static, ()>>>,
+/// What becomes of a body whose lease ends first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnLost {
+    /// An async body is dropped. A plain function runs on. Either way the call returns
+    /// [`LockError::Lost`].
+    #[default]
+    Cancel,
+    /// The body runs to its end, perhaps beside the next holder, and the call returns its result.
+    /// The loss is logged.
+    Finish,
+}
+
+/// How a call treats its body.
+#[derive(Clone, Copy)]
+pub(crate) struct BodyRules {
+    pub on_lost: OnLost,
+    /// Whether the caller's thread stands still while it waits.
+    pub is_blocking: bool,
+    /// Whether the call may borrow keys from those around it. A guard may not.
+    pub is_reentrant: bool,
+    pub lock_delay: Duration,
+    /// How many locks the body leaves a lock delay on: this one, and those stacked above it on the
+    /// same function. It is 0 where the body only takes another lock, or checks a condition.
+    pub delayed_locks: usize,
+}
+
+pub(crate) struct Call {
+    frame: Arc<Frame>,
+    span: PhaseSpan,
+}
+
+/// A body that has yet to be dropped.
+struct Body<'a, F> {
+    frame: &'a Arc<Frame>,
+    future: Pin<&'a mut Option<F>>,
+    is_halfway: bool,
 }
 
 impl Call {
-    #[inline(always)]
-    pub fn new(plan: &Plan, hold: Hold) -> Self {
-        Self {
-            watch: plan.watch_hold(&hold.lease),
-            frame: Some(Box::new(Frame::new(
-                hold,
-                plan.intent.terms.mode,
-                plan.on_lost,
-            ))),
-            checked: plan.started,
-            borrowed_end: None,
-        }
-    }
-
-    #[inline]
-    pub fn lease(&mut self) -> &Lease {
-        &self.frame().hold.lease
-    }
-
-    /// Polls the body only while the lease stands. The body must be dropped before the call ends.
-    pub fn run<F: Future>(
-        &mut self,
-        mut body: Pin<&mut F>,
-    ) -> impl Future<Output = Result<F::Output, LockError>> {
-        poll_fn(move |cx| {
-            let _entered = self.watch.enter();
-            self.check_may_go_on()?;
-            match frame::within(&mut self.frame, || body.as_mut().poll(cx)) {
-                Poll::Ready(output) => Poll::Ready(self.check_result(output)),
-                Poll::Pending => self.poll_interruption(cx).map(Err),
-            }
+    /// Borrows the keys that enclosing calls hold, and acquires the rest.
+    pub async fn start(plan: &Plan) -> Result<Self, LockError> {
+        let (site, backend) = (plan.intent.origin.site(), &plan.engine.name);
+        let mut waiting = PhaseSpan::wait(site, backend, &plan.keys[0]);
+        let frame = async {
+            let (borrowed, missing) = reentry::borrow(plan).await?;
+            let own = HeldKeys::acquire(plan, &missing).await?;
+            let mut waiters = own.waiters.clone();
+            waiters.extend(borrowed.iter().map(|key| Arc::clone(&key.waiter)));
+            waiters.sort_unstable_by(|a, b| a.key.cmp(&b.key));
+            Ok(Arc::new(Frame {
+                lease: Lease { waiters },
+                own,
+                borrowed,
+                gates: Default::default(),
+                mode: plan.intent.terms.mode,
+                rules: plan.rules,
+                rolls_back: false.into(),
+                is_committing: false.into(),
+            }))
+        };
+        let frame = frame.await;
+        waiting.conclude(frame.as_ref().err());
+        frame.map(|frame| Self {
+            span: PhaseSpan::hold(site, backend, || (frame.lease.key(), frame.lease.token())),
+            frame,
         })
     }
 
-    pub fn run_blocking<T>(&mut self, body: impl FnOnce(&Lease) -> T) -> Result<T, LockError> {
-        let _entered = self.watch.enter();
-        self.check_lease()?;
-        let lease = self.lease().clone();
-        let output = frame::within(&mut self.frame, || body(&lease));
-        self.check_result(output)
+    pub fn lease(&self) -> &Lease {
+        &self.frame.lease
     }
 
-    /// Releases. That can fail without harm to the body's result: it is logged and retried.
-    #[inline]
-    pub fn end(&mut self, error: Option<&LockError>) -> impl Future<Output = ()> + use<> {
-        self.watch.conclude(error);
-        let ending = error.map_or(Ending::Returned, |_| Ending::Abandoned);
-        let now = self.checked;
-        self.frame().hold.release(ending, now)
+    /// From now on the hold counts as used: a minimum hold applies, and it may be handed over.
+    pub fn mark_used(&self) {
+        for waiter in &self.frame.own.waiters {
+            waiter.status().stage = Stage::Used;
+        }
     }
 
-    pub fn into_hold(self) -> (Hold, Watch) {
-        let frame = self.frame.expect("a frame is away only during a step");
-        (frame.hold, self.watch)
-    }
-
-    #[inline]
-    pub fn frame(&mut self) -> &mut Frame {
-        self.frame
-            .as_mut()
-            .expect("a frame is away only during a step")
-    }
-
-    /// Ready when a body that is waiting must be dropped.
-    fn poll_interruption(&mut self, cx: &mut Context<'_>) -> Poll<LockError> {
-        let frame = self
-            .frame
-            .as_ref()
-            .expect("a frame is away only during a step");
-        let lease = &frame.hold.lease;
-        let interrupted = if frame.borrows() {
-            let signal = self.borrowed_end.get_or_insert_with(|| {
-                let lease = lease.clone();
-                async move { lease.any(is_interrupted).await }
-                    .boxed()
-                    .fuse()
-            });
-            signal.is_terminated() || signal.poll_unpin(cx).is_ready()
-        } else {
-            let look = |claim: &Claim| is_interrupted(claim).then_some(());
-            lease
-                .claims
-                .iter()
-                .any(|claim| claim.poll(cx, look).is_ready())
+    /// Polls `future`, which must be `Some`, only while the lease stands. It is dropped afterwards.
+    pub async fn run<F: Future>(
+        &self,
+        future: Pin<&mut Option<F>>,
+    ) -> Result<F::Output, LockError> {
+        let mut body = Body {
+            frame: &self.frame,
+            future,
+            is_halfway: false,
         };
-        match interrupted.then(|| self.check_may_go_on()) {
-            Some(Err(error)) => Poll::Ready(error),
-            _ => Poll::Pending,
+        // This reads no clock, since the engine marks a lease that has run out.
+        let is_over = |status: &mut Status| status.is_stopped || status.deadline == Moment::PAST;
+        let mut interruption = pin!(self.lease().any(is_over).fuse());
+        let must_stop = |status: &Status| status.is_stopped && !self.frame.rules.is_blocking;
+        poll_fn(|cx| {
+            let _entered = self.span.enter();
+            self.check(must_stop)?;
+            body.is_halfway = true;
+            let future = body.future.as_mut().as_pin_mut().expect("it is `Some`");
+            if let Poll::Ready(output) = self.frame.enter(|| future.poll(cx)) {
+                body.is_halfway = false;
+                return Poll::Ready(self.check(|_| false).map(|()| output));
+            }
+            if interruption.poll_unpin(cx).is_ready() {
+                self.check(must_stop)?;
+            }
+            Poll::Pending
+        })
+        .await
+    }
+
+    /// Releases, unless a re-entrant call or a commit still shares the hold.
+    pub fn end(
+        mut self,
+        error: Option<&LockError>,
+    ) -> impl Future<Output = Result<(), LockError>> + use<> {
+        self.span.conclude(error);
+        let own = Arc::into_inner(self.frame).map(|frame| frame.own);
+        async {
+            match own {
+                Some(own) => own.release().await,
+                None => Ok(()),
+            }
         }
     }
 
-    #[inline]
-    fn check_lease(&mut self) -> Result<(), LockError> {
-        self.check(|_| false)
+    /// `Lost`, if the body may be cancelled and its lease is over or passes the test.
+    fn check(&self, test: impl Fn(&Status) -> bool) -> Result<(), LockError> {
+        let lost = self.lost(test).filter(|_| self.frame.is_cancellable());
+        lost.map_or(Ok(()), Err)
     }
 
-    #[inline]
-    fn check_result<T>(&mut self, output: T) -> Result<T, LockError> {
-        self.check_lease().map(|()| output)
-    }
-
-    #[inline]
-    fn check_may_go_on(&mut self) -> Result<(), LockError> {
-        self.check(Claim::is_stopped)
-    }
-
-    /// `Lost`, if the body may be cancelled and a claim is over or passes the test.
-    #[inline]
-    fn check(&mut self, test: impl Fn(&Claim) -> bool) -> Result<(), LockError> {
+    /// The error for the first key whose lease is over, or that passes the test.
+    pub(super) fn lost(&self, test: impl Fn(&Status) -> bool) -> Option<LockError> {
         let now = Moment::now();
-        self.checked = now;
-        let frame = self.frame();
-        let mut claims = frame.hold.lease.claims.iter();
-        match claims.find(|claim| claim.held_until(now).is_none() || test(claim)) {
-            Some(claim) if frame.is_cancellable() => Err(frame.hold.error(Failure::Lost, claim)),
-            _ => Ok(()),
-        }
+        let lost = self.lease().waiters.iter().find(|waiter| {
+            let mut status = waiter.status();
+            !status.is_held(now) || test(&status)
+        });
+        lost.map(|waiter| self.frame.own.error(ErrorKind::Lost, waiter))
     }
 }
 
-/// It reads no clock, since the watchdog marks a lease that has run out.
-fn is_interrupted(claim: &Claim) -> bool {
-    claim.is_stopped() || claim.held_until(Moment::PAST).is_none()
+/// The body's destructors run inside its frame, so that they can re-enter. Dropping a future does
+/// not recall the requests that it has sent, so one that was halfway leaves a lock delay.
+impl<F> Drop for Body<'_, F> {
+    fn drop(&mut self) {
+        let frame = self.frame;
+        frame.enter(|| {
+            self.future.set(None);
+            if self.is_halfway && !frame.rolls_back.load(Relaxed) {
+                let frames = frame::enclosing()
+                    .into_iter()
+                    .take(frame.rules.delayed_locks);
+                for frame in frames.filter(|frame| frame.mode != Mode::Shared) {
+                    frame.delay_release(Moment::now() + frame.rules.lock_delay);
+                }
+            }
+        });
+    }
 }

@@ -1,11 +1,9 @@
 //! The `Locks` that an attribute uses when it names none.
 
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::OnceLock;
 
-use super::Locks;
-use crate::engine::Backend;
-use crate::error::Failure;
-use crate::store::{Client, MemoryStore};
+use super::{Backend, Locks};
+use crate::error::ErrorKind;
 
 pub(super) static INSTALLED: OnceLock<Locks> = OnceLock::new();
 
@@ -26,46 +24,15 @@ impl Locks {
     }
 
     /// Finds a backend in the given `Locks`, or else the scoped one, or else the installed one.
-    #[inline]
-    pub(crate) fn resolve(
-        given: Option<&Self>,
-        name: Option<&str>,
-    ) -> Result<Arc<Backend>, Failure> {
-        if let Some(locks) = given {
-            return locks.backend(name);
-        }
-        SCOPED
-            .try_with(|locks| locks.backend(name))
-            .unwrap_or_else(|_| {
+    pub(super) fn resolve(given: Option<&Self>, name: Option<&str>) -> Result<Backend, ErrorKind> {
+        let find = |locks: &Self| locks.backend(name);
+        let found = given.map(find).or_else(|| SCOPED.try_with(find).ok());
+        found
+            .or_else(|| INSTALLED.get().map(find))
+            .unwrap_or_else(|| {
                 let advice = "call `Locks::builder().backend(..).install()` at start-up, \
                           or run this inside `locks.scope(..)`";
-                let locks = INSTALLED
-                    .get()
-                    .ok_or_else(|| Failure::NotConfigured(advice.to_owned()))?;
-                locks.backend(name)
+                Err(ErrorKind::NotConfigured(advice.to_owned()))
             })
     }
-}
-
-/// The name of the backend of [`turns`], which no user's backend can have.
-pub(crate) const TURNS: &str = "turns://";
-
-/// Where the optimistic updates of this process take turns. As its store's only client it never
-/// waits in the store, and so needs no wake-ups.
-pub(crate) fn turns() -> &'static Locks {
-    static LOCKS: LazyLock<Locks> = LazyLock::new(|| {
-        let (client, signals) = Client::new("");
-        let store = Arc::new(MemoryStore::new());
-        Locks::new(
-            vec![Backend::start(
-                crate::engine::IoThread::get().unwrap(),
-                TURNS,
-                store,
-                client,
-                signals,
-            )],
-            Some(0),
-        )
-    });
-    &LOCKS
 }

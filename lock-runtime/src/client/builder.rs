@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 
-use super::Locks;
 use super::ambient::INSTALLED;
+use super::options::DEFAULT_LOCK_DELAY;
+use super::{Backend, Backends, Locks};
 use crate::LockError;
+use crate::duration::parse_duration;
 use crate::engine::block_on;
-use crate::engine::{Backend, IoThread};
-use crate::error::Failure;
+use crate::engine::{Engine, IoThread};
+use crate::error::ErrorKind;
 use crate::store::open::open;
 use crate::store::{Client, Store, StoreError, StoreUrl, within};
 
@@ -70,7 +72,7 @@ impl LocksBuilder {
     pub async fn connect(self) -> Result<Locks, LockError> {
         let default = self.check()?;
         let io = IoThread::get()
-            .map_err(|error| Failure::Store(StoreError::unavailable(error)).at("", ""))?;
+            .map_err(|error| ErrorKind::Store(StoreError::unavailable(error)).at("", ""))?;
         let namespace = self
             .namespace
             .unwrap_or_else(|| DEFAULT_NAMESPACE.to_owned());
@@ -80,11 +82,12 @@ impl LocksBuilder {
                 within(CONNECT_TIMEOUT, source.connect(io, &name, namespace))
                     .await
                     .flatten()
-                    .map_err(|error| Failure::Store(error).at("", &name))
+                    .map_err(|error| ErrorKind::Store(error).at("", &name))
             }
         });
-        let backends = io.spawn(try_join_all(connections)).await?;
-        Ok(Locks::new(backends, default))
+        let all = io.spawn(try_join_all(connections)).await?;
+        let inner = Arc::new(Backends { all, default });
+        Ok(Locks { inner })
     }
 
     /// [`connect`](Self::connect)s, and makes the result serve every attribute in the process.
@@ -133,7 +136,7 @@ impl LocksBuilder {
                 return Err(invalid(name, "two backends have this name"));
             }
         }
-        let missing = |name, reason| Failure::NotConfigured(reason).at("", name);
+        let missing = |name, reason| ErrorKind::NotConfigured(reason).at("", name);
         match (&self.default, names.len()) {
             (_, 0) => Err(missing(
                 "",
@@ -157,17 +160,20 @@ impl Source {
         io: IoThread,
         name: &str,
         namespace: String,
-    ) -> Result<Arc<Backend>, StoreError> {
+    ) -> Result<Backend, StoreError> {
         let new_client = |namespace: String| match namespace.len() {
             ..=LONGEST_NAMESPACE => Ok(Client::new(&namespace)),
             _ => Err(StoreError::misconfigured(
                 "the namespace has more than 256 bytes",
             )),
         };
+        let mut lock_delay = None;
         let (store, client, signals) = match self {
             Self::Url(url) => {
                 let mut url: StoreUrl = url.parse()?;
                 let (client, signals) = new_client(url.take("namespace").unwrap_or(namespace))?;
+                let parse = |text: &str| parse_duration(text).ok();
+                lock_delay = url.take_parsed("lock_delay", "a duration, such as 3s", parse)?;
                 (open(url, client.clone()).await?, client, signals)
             }
             Self::Store(store) => {
@@ -176,12 +182,15 @@ impl Source {
                 (store, client, signals)
             }
         };
-        Ok(Backend::start(io, name, store, client, signals))
+        Ok(Backend {
+            engine: Engine::start(io, name, store, client, signals),
+            lock_delay: lock_delay.unwrap_or(DEFAULT_LOCK_DELAY),
+        })
     }
 }
 
 fn invalid(backend: &str, reason: &str) -> LockError {
-    Failure::InvalidOption(reason.to_owned()).at("", backend)
+    ErrorKind::InvalidOption(reason.to_owned()).at("", backend)
 }
 
 /// Shows no URL, since one may hold a password, and no name, which may be a misplaced URL.

@@ -1,21 +1,21 @@
-//! The configured backends of a program, and what is done to them as a whole.
+//! What a program configures and calls: its backends, and a request for a lock on one of them.
 
 mod ambient;
 mod builder;
 mod operate;
+mod options;
+mod request;
 mod shutdown;
 
 use std::fmt::{self, Display};
 use std::panic::Location;
 use std::sync::Arc;
+use std::time::Duration;
 
-#[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
-pub(crate) use self::ambient::TURNS;
-pub(crate) use self::ambient::turns;
 pub use self::builder::LocksBuilder;
-use crate::LockRequest;
-use crate::engine::Backend;
-use crate::error::Failure;
+pub use self::request::LockRequest;
+use crate::engine::Engine;
+use crate::error::ErrorKind;
 use crate::observe::Origin;
 
 /// A program's backends, connected. Clones share them.
@@ -27,8 +27,16 @@ pub struct Locks {
 }
 
 struct Backends {
-    all: Vec<Arc<Backend>>,
+    /// Never empty.
+    all: Vec<Backend>,
     default: Option<usize>,
+}
+
+/// A store under its configured name.
+#[derive(Clone)]
+struct Backend {
+    engine: Arc<Engine>,
+    lock_delay: Duration,
 }
 
 impl Locks {
@@ -40,7 +48,7 @@ impl Locks {
     /// Starts a request for one key, of 1 to 1,024 bytes.
     #[track_caller]
     pub fn lock(&self, key: impl Display) -> LockRequest {
-        LockRequest::one(Origin::ByHand(Location::caller()), format_args!("{key}")).locks(self)
+        self.lock_all([key])
     }
 
     /// Starts a request for all of 1 to 10,000 keys, or none. Order and repeats do not matter.
@@ -49,17 +57,10 @@ impl Locks {
         LockRequest::new(Origin::ByHand(Location::caller()), keys).locks(self)
     }
 
-    fn new(all: Vec<Arc<Backend>>, default: Option<usize>) -> Self {
-        Self {
-            inner: Arc::new(Backends { all, default }),
-        }
-    }
-
-    #[inline(always)]
-    fn backend(&self, name: Option<&str>) -> Result<Arc<Backend>, Failure> {
+    fn backend(&self, name: Option<&str>) -> Result<Backend, ErrorKind> {
         let Backends { all, default } = &*self.inner;
         let found = match name {
-            Some(name) => all.iter().find(|backend| &*backend.name == name),
+            Some(name) => all.iter().find(|backend| &*backend.engine.name == name),
             None => default.map(|place| &all[place]),
         };
         found.cloned().ok_or_else(|| {
@@ -67,16 +68,16 @@ impl Locks {
                 Some(_) => "there is no backend of that name",
                 None => "name a backend, or set `default_backend`",
             };
-            Failure::NotConfigured(format!("{problem}; the backends are {:?}", self.names()))
+            ErrorKind::NotConfigured(format!("{problem}; the backends are {:?}", self.names()))
         })
     }
 
     fn names(&self) -> Vec<&str> {
-        self.inner
-            .all
-            .iter()
-            .map(|backend| &*backend.name)
-            .collect()
+        self.engines().map(|engine| &*engine.name).collect()
+    }
+
+    fn engines(&self) -> impl Iterator<Item = &Engine> {
+        self.inner.all.iter().map(|backend| &*backend.engine)
     }
 }
 

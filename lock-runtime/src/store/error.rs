@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Reply;
+
 /// A store's failure. The message names the cause, and never holds a secret.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct StoreError {
     kind: StoreErrorKind,
     message: Arc<str>,
+    is_timeout: bool,
 }
 
 /// Whether asking again can help.
@@ -52,12 +55,35 @@ impl StoreError {
     }
 
     pub(crate) fn timed_out(limit: Duration) -> Self {
-        Self::unavailable(format!("timed out: no answer within {limit:?}"))
+        Self {
+            is_timeout: true,
+            ..Self::unavailable(format!("timed out: no answer within {limit:?}"))
+        }
+    }
+
+    /// Whether this only says that no answer came, and so names no cause.
+    pub(crate) fn is_timeout(&self) -> bool {
+        self.is_timeout
+    }
+
+    pub(crate) fn panicked() -> Self {
+        Self::refused("the store or its driver panicked")
+    }
+
+    /// For a reply that does not fit its request.
+    pub(crate) fn unexpected(reply: Reply) -> Self {
+        Self::refused(format!(
+            "the store gave an answer that does not fit: {reply:?}"
+        ))
     }
 
     fn new(kind: StoreErrorKind, cause: impl ToString) -> Self {
         let message = cause.to_string().into();
-        Self { kind, message }
+        Self {
+            kind,
+            message,
+            is_timeout: false,
+        }
     }
 }
 

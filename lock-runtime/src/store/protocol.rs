@@ -85,7 +85,6 @@ impl StoreToken {
     pub(crate) const HAND_OVERS: u16 = (1 << Self::HAND_OVER_BITS) - 1;
 
     /// Accepts 1 to 2^53 - 1. The other bits of a fencing token count local hand-overs.
-    #[inline]
     pub fn new(value: i64) -> Result<Self, StoreError> {
         if (1..=i64::MAX >> Self::HAND_OVER_BITS).contains(&value) {
             Ok(Self(value))

@@ -67,16 +67,12 @@ impl<L> Queue<L> {
     }
 
     /// Forgets the entries that have expired.
-    #[inline]
     pub fn expire(&mut self, now: Duration) {
-        if self.entries.iter().any(|entry| entry.expires <= now) {
-            self.entries.retain(|entry| entry.expires > now);
-        }
+        self.entries.retain(|entry| entry.expires > now);
     }
 
     /// Carries out an operation. A grant takes `token`, and a new entry takes `label`.
     /// A busy reply promises a wake-up, which the store owes to [`Queue::admitted_waiters`].
-    #[inline(always)]
     pub fn apply(
         &mut self,
         owner: Owner,
@@ -105,13 +101,11 @@ impl<L> Queue<L> {
             }
             (&Operation::Renew { lease }, Some(place)) => self.entries[place].renew(lease, now),
             (Operation::Renew { .. }, None) => Reply::Gone,
-            (Operation::Release, Some(place)) if self.entries[place].linger(now) => Reply::Released,
+            (Operation::Release, Some(place)) if self.entries[place].keep_for_minimum(now) => {
+                Reply::Released
+            }
             (Operation::Release | Operation::Withdraw, Some(place)) => {
-                // The usual case, without the copies that removing takes.
-                match self.entries.len() {
-                    1 => self.entries.clear(),
-                    _ => drop(self.entries.remove(place)),
-                }
+                self.entries.remove(place);
                 Reply::Released
             }
             (Operation::Release | Operation::Withdraw, None) => Reply::Released,
@@ -172,7 +166,6 @@ impl<L> Queue<L> {
         self.entries[place].mode.admits(ahead)
     }
 
-    #[inline]
     fn acquire(
         &mut self,
         place: usize,
@@ -214,7 +207,7 @@ impl<L> Entry<L> {
     }
 
     /// Keeps a released entry for the rest of its minimum hold, if any of that is left.
-    fn linger(&mut self, now: Duration) -> bool {
+    fn keep_for_minimum(&mut self, now: Duration) -> bool {
         match &mut self.hold {
             Some(hold) if !hold.at_least.is_zero() && hold.since + hold.at_least > now => {
                 self.expires = hold.since + hold.at_least;

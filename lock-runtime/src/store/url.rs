@@ -111,7 +111,6 @@ impl StoreUrl {
     }
 
     /// Removes a parameter and reads its value. `expected` completes "must be ...".
-    #[allow(dead_code, reason = "which stores are built depends on the features")]
     pub fn take_parsed<T>(
         &mut self,
         name: &'static str,

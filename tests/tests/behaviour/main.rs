@@ -6,7 +6,7 @@ mod site;
 mod suite;
 mod worker;
 
-use suite::{across_processes, everywhere, on_sql, over_a_network};
+use suite::{across_processes, everywhere, on_sql, on_sql_servers, over_a_network};
 
 macro_rules! stores {
     ($($store:ident: $kind:expr => $($group:ident),+;)+) => {$(
@@ -23,7 +23,7 @@ stores! {
     redis: Some(lock_tests::Kind::Redis) => everywhere, across_processes, over_a_network;
     sentinel: Some(lock_tests::Kind::Sentinel) => everywhere, across_processes, over_a_network;
     cluster: Some(lock_tests::Kind::Cluster) => everywhere, across_processes, over_a_network;
-    postgres: Some(lock_tests::Kind::Postgres) => everywhere, across_processes, over_a_network, on_sql;
-    mysql: Some(lock_tests::Kind::Mysql) => everywhere, across_processes, over_a_network, on_sql;
+    postgres: Some(lock_tests::Kind::Postgres) => everywhere, across_processes, over_a_network, on_sql, on_sql_servers;
+    mysql: Some(lock_tests::Kind::Mysql) => everywhere, across_processes, over_a_network, on_sql, on_sql_servers;
     zookeeper: Some(lock_tests::Kind::Zookeeper) => everywhere, across_processes, over_a_network;
 }

@@ -33,12 +33,17 @@ macro_rules! everywhere {
             }
             release {
                 shared an_uncontended_call_has_released_when_it_returns,
-                shared a_panic_frees_the_lock,
-                shared cancelling_a_body_frees_the_lock,
+                shared without_a_lock_delay_cancelling_a_body_frees_the_lock_at_once,
                 shared dropping_a_guard_frees_the_lock,
                 shared a_cancelled_waiter_leaves_the_queue,
                 shared an_expired_holder_cannot_release_its_successor,
                 shared shutdown_frees_what_it_cancels,
+            }
+            cancellation {
+                shared work_that_outlives_a_cancelled_body_ends_before_the_next_holder,
+                shared a_panic_frees_the_lock_after_the_delay,
+                shared calls_that_nobody_polls_give_way_and_wait_their_turn_when_polled_again,
+                shared a_call_that_nobody_polls_gives_up_its_first_keys,
             }
             renewal {
                 shared a_renewed_hold_outlasts_its_ttl_and_ends_with_its_body,
@@ -111,6 +116,7 @@ macro_rules! across_processes {
                 shared processes_take_turns,
                 shared a_killed_holder_is_succeeded,
                 shared a_frozen_holder_is_succeeded_and_takes_no_more_steps,
+                shared a_holder_whose_machine_was_suspended_takes_no_more_steps,
                 shared a_frozen_reader_is_succeeded,
                 shared a_frozen_permit_holder_is_succeeded,
                 shared a_killed_holder_of_several_keys_is_succeeded,
@@ -137,6 +143,7 @@ macro_rules! over_a_network {
         crate::suite::cases! {
             network {
                 shared a_grant_that_arrives_after_cancellation_is_given_back,
+                shared a_caller_does_not_inherit_the_long_lease_of_one_cancelled_in_mid_acquire,
                 shared a_caller_whose_grant_is_lost_does_not_wait_on_itself,
                 shared a_caller_that_gives_up_on_a_lost_grant_leaves_nothing_held,
                 shared a_release_that_arrives_late_does_not_free_the_next_hold,
@@ -172,4 +179,15 @@ macro_rules! on_sql {
     };
 }
 
-pub(crate) use {across_processes, cases, everywhere, on_sql, over_a_network};
+/// Cases for the SQL stores that have servers.
+macro_rules! on_sql_servers {
+    () => {
+        crate::suite::cases! {
+            late_writes {
+                private a_write_that_a_cancelled_body_had_sent_undoes_no_later_one,
+            }
+        }
+    };
+}
+
+pub(crate) use {across_processes, cases, everywhere, on_sql, on_sql_servers, over_a_network};

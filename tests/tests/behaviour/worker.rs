@@ -53,11 +53,16 @@ pub struct Worker {
 
 impl Worker {
     pub fn start(site: &Site, job: Job) -> Self {
+        Self::start_in(&[], site, job)
+    }
+
+    pub fn start_in(environment: &[(&str, &str)], site: &Site, job: Job) -> Self {
         let orders = (site.deployment().url(), &site.namespace, job);
         let mut process = Process::spawn(
             Command::new(std::env::current_exe().unwrap())
                 .args(["--exact", "worker::main", "--ignored", "--nocapture", "-q"])
                 .env(ORDERS, serde_json::to_string(&orders).unwrap())
+                .envs(environment.iter().copied())
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped()),
         );

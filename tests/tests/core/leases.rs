@@ -158,3 +158,14 @@ async fn a_body_may_catch_a_panic_around_its_lease() {
     let catching = |lease: &Lease| std::panic::catch_unwind(|| lease.is_held()).unwrap();
     assert!(locks.lock("k").run_blocking(catching).unwrap());
 }
+
+#[tokio::test]
+async fn tokens_go_on_rising_in_a_new_memory_store() {
+    let token = async || {
+        let locks = client(&MemoryStore::new()).await;
+        locks.lock("k").acquire().await.unwrap().token()
+    };
+    let before = token().await;
+    sleep(ms(2)).await;
+    assert!(token().await > before);
+}

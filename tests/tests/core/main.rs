@@ -3,8 +3,10 @@
 mod configuration;
 mod hand_over;
 mod leases;
+mod lock_delay;
 mod options;
 mod outages;
+mod process;
 mod reentry;
 mod runtimes;
 mod shutdown;

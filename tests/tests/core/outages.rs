@@ -1,3 +1,4 @@
+use std::error::Error;
 use std::time::Instant;
 
 use futures_util::future::join_all;
@@ -7,7 +8,7 @@ use lock_runtime::{LockError, MemoryStore};
 use lock_tests::{eventually, soon};
 use tokio::time::sleep;
 
-use crate::support::{LONG, NOW, Remote, client, is_free, ms, until_waiters};
+use crate::support::{FATAL_KEY, LONG, NOW, Remote, client, is_free, ms, until_waiters};
 
 #[tokio::test]
 async fn a_refusal_fails_even_a_caller_who_would_wait_for_ever() {
@@ -21,6 +22,8 @@ async fn a_refusal_fails_even_a_caller_who_would_wait_for_ever() {
         error.to_string(),
         r#"lock "k" on backend "store": the store failed: no right"#
     );
+    assert!(error.source().is_none(), "the cause would be printed twice");
+    assert_eq!((error.key(), error.backend()), ("k", "store"));
 }
 
 #[tokio::test]
@@ -158,4 +161,57 @@ async fn a_stray_acquire_with_a_shorter_ttl_does_not_cut_a_later_hold() {
     store.memory.execute(&store.batches()[0]).await.unwrap();
     sleep(ms(300)).await;
     assert!(long.is_held() && !is_free(&other, "k").await);
+}
+
+#[tokio::test]
+async fn callers_who_gave_up_during_an_outage_are_not_sent_after_it() {
+    let store = Remote::default();
+    let locks = client(&store).await;
+    store.pause();
+    let calls = (0..50_000).map(|key| tokio::task::unconstrained(locks.lock(key).acquire()));
+    let mut calls: Vec<_> = calls.map(Box::pin).collect();
+    for call in &mut calls {
+        assert!(poll!(call).is_pending());
+    }
+    drop(calls);
+    let during = store.acquires();
+    store.resume();
+    locks.lock("live").run(async {}).await.unwrap();
+    locks.shutdown().await;
+    // A few batches may have been on their way to the store when they were counted.
+    assert!(store.acquires() - during < 2500, "{}", store.acquires());
+    assert_eq!(locks.list("store", "").await.unwrap(), []);
+}
+
+#[tokio::test]
+async fn a_timeout_does_not_hide_the_error_before_it() {
+    let store = Remote::default();
+    let locks = client(&store).await;
+    store.memory.fail(StoreError::unavailable("a replica lags"));
+    let call = tokio::spawn(locks.lock("k").wait(ms(3000)).acquire());
+    eventually("it has been retried", async || store.acquires() > 1).await;
+    store.swallow(usize::MAX);
+    let error = call.await.unwrap().unwrap_err();
+    assert!(error.to_string().ends_with("a replica lags"), "{error}");
+}
+
+#[tokio::test]
+async fn if_the_driver_dies_waiters_get_an_error_and_bodies_are_stopped() {
+    let store = Remote::default();
+    let (locks, other) = (client(&store).await, client(&store).await);
+    let _theirs = other.lock("theirs").acquire().await.unwrap();
+    let waiter = tokio::spawn(locks.lock("theirs").wait_forever().acquire());
+    until_waiters(&other, "theirs", 1).await;
+    let body = locks.lock("ours").ttl(LONG).run(async {
+        tokio::spawn(locks.lock(FATAL_KEY).acquire());
+        std::future::pending::<()>().await;
+    });
+    let stopped = soon("the body is stopped", body).await;
+    assert!(matches!(stopped, Err(LockError::Lost { .. })));
+    let waited = soon("the waiter is told", waiter).await.unwrap();
+    let later = soon("a later call ends", locks.lock("later").acquire()).await;
+    for error in [waited.unwrap_err(), later.unwrap_err()] {
+        assert!(error.to_string().contains("panicked"), "{error}");
+    }
+    soon("shutdown ends", locks.shutdown()).await;
 }

@@ -58,7 +58,7 @@ fn a_panic_in_a_plain_function_releases_and_leaves_no_frame_behind() {
     let locks = blocking_client(&store);
     let mut first = 0;
     let panicked = catch_unwind(AssertUnwindSafe(|| {
-        locks.lock("k").run_blocking(|lease| {
+        locks.lock("k").lock_delay(NOW).run_blocking(|lease| {
             first = lease.token();
             panic!("on purpose")
         })

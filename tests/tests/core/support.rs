@@ -14,6 +14,9 @@ pub const NOW: Duration = Duration::ZERO;
 /// Outlasts a test's patience, so that the end of a lease cannot pass for the awaited event.
 pub const LONG: Duration = PATIENCE.saturating_mul(10);
 
+/// A request for this key makes a [`Remote`] panic inside the driver.
+pub const FATAL_KEY: &str = "fatal";
+
 pub fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
@@ -116,6 +119,11 @@ impl Store for Remote {
             .await
             .unwrap();
         answers
+    }
+
+    fn partition(&self, key: &str) -> u16 {
+        assert!(!key.ends_with(FATAL_KEY), "on purpose");
+        0
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<LockInfo>, StoreError> {

@@ -1,3 +1,8 @@
-//! The engine's contact with the world.
+//! The engine's contact with the world: the store, the clock, the callers' tasks and the log.
 
-pub(super) mod thread;
+mod batcher;
+mod driver;
+mod thread;
+
+pub(crate) use self::driver::Engine;
+pub(crate) use self::thread::{IoThread, block_on};

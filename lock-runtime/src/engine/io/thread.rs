@@ -67,9 +67,14 @@ impl IoThread {
 fn start() -> io::Result<Handle> {
     log::start()?;
     let (report, outcome) = mpsc::channel();
-    let run = move || match Builder::new_current_thread().enable_all().build() {
+    let mut builder = Builder::new_current_thread();
+    builder
+        .enable_all()
+        .on_thread_unpark(log::forward_this_thread);
+    let run = move || match builder.build() {
         Ok(runtime) => {
             let _ = report.send(Ok(runtime.handle().clone()));
+            log::forward_this_thread();
             runtime.block_on(std::future::pending())
         }
         Err(error) => drop(report.send(Err(error))),

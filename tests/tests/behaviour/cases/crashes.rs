@@ -1,5 +1,6 @@
 //! Real processes, killed with SIGKILL and frozen with SIGSTOP.
 
+use std::process::Command;
 use std::time::Instant;
 
 use lock_runtime::store::WAITER_TTL;
@@ -164,4 +165,23 @@ pub async fn killed_waiters_delay_the_next_only_once(site: Site) {
 
 pub async fn frozen_waiters_delay_the_next_only_once_and_queue_again(site: Site) {
     pass_five_waiters(site, Fate::Frozen).await;
+}
+
+pub async fn a_holder_whose_machine_was_suspended_takes_no_more_steps(site: Site) {
+    let (folder, locks) = (Folder::new(), site.client().await);
+    let source = folder.write("suspend.c", include_str!("../suspend.c"));
+    let (library, gap) = (folder.write("suspend.so", ""), folder.write("gap", "0"));
+    lock_tests::run(Command::new("cc").args(["-shared", "-fPIC", &source, "-o", &library]));
+    let environment = [("LD_PRELOAD", &*library), ("SUSPENDED_FOR", &*gap)];
+    let job = Job::Hold(vec!["key".to_owned()], Kind::Exclusive, SHORT);
+    let mut worker = Worker::start_in(&environment, &site, job);
+    assert!(matches!(worker.event().await, Event::Holding(_)));
+
+    Fate::Frozen.befall(&site, &mut worker);
+    let suspended = Instant::now();
+    let _next = hold(locks.lock("key")).await;
+    worker.tell_to_finish().await;
+    folder.write("gap", &suspended.elapsed().as_millis().to_string());
+    worker.process.thaw();
+    assert_eq!(worker.event().await, Event::Lost);
 }

@@ -1,5 +1,6 @@
 //! The cases. `suite.rs` says which stores each applies to.
 
+pub mod cancellation;
 pub mod crashes;
 pub mod crowds;
 pub mod exclusion;
@@ -7,6 +8,7 @@ pub mod fairness;
 pub mod footprint;
 pub mod jobs;
 pub mod keys;
+pub mod late_writes;
 pub mod network;
 pub mod operators;
 pub mod outage;

@@ -182,3 +182,25 @@ pub async fn traffic_does_not_grow_with_the_waiting_callers(site: Site) {
     let (one, thousand) = (traffic_of(1).await, traffic_of(1000).await);
     assert!(thousand < one * 5, "{thousand} bytes against {one}");
 }
+
+pub async fn a_caller_does_not_inherit_the_long_lease_of_one_cancelled_in_mid_acquire(site: Site) {
+    let (locks, proxy) = site.proxied().await;
+    let other = site.client().await;
+    hold(locks.lock("warm")).await.release().await.unwrap();
+    proxy.inject(Fault::Stall(Direction::Replies));
+    let mut long = Box::pin(locks.lock("key").ttl(LONG).acquire());
+    assert!(futures_util::poll!(&mut long).is_pending());
+    tokio::time::sleep(ms(100)).await;
+    drop(long);
+    let mut short = Box::pin(locks.lock("key").ttl(SHORT).acquire());
+    assert!(futures_util::poll!(&mut short).is_pending());
+    proxy.heal();
+    let _short = soon("the second is granted", short).await.unwrap();
+    // Nothing more is heard of it, as if it had been killed.
+    proxy.inject(Fault::Stall(Direction::Requests));
+    hold_within(site.deployment().outlives_process(SHORT), other.lock("key"))
+        .await
+        .release()
+        .await
+        .unwrap();
+}

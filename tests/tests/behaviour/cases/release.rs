@@ -1,7 +1,5 @@
 use std::future::pending;
-use std::panic::AssertUnwindSafe;
 
-use futures_util::FutureExt;
 use tokio::sync::Notify;
 
 use crate::site::*;
@@ -15,19 +13,7 @@ pub async fn an_uncontended_call_has_released_when_it_returns(site: Site) {
     }
 }
 
-pub async fn a_panic_frees_the_lock(site: Site) {
-    let [a, b] = site.clients().await;
-    let call = a.lock("key").ttl(LONG).run(async { panic!("on purpose") });
-    let outcome: Result<Result<(), _>, _> = AssertUnwindSafe(call).catch_unwind().await;
-    assert!(outcome.is_err());
-    hold_within(ms(0), b.lock("key"))
-        .await
-        .release()
-        .await
-        .unwrap();
-}
-
-pub async fn cancelling_a_body_frees_the_lock(site: Site) {
+pub async fn without_a_lock_delay_cancelling_a_body_frees_the_lock_at_once(site: Site) {
     let [a, b] = site.clients().await;
     let started = Notify::new();
     let body = async {
@@ -35,7 +21,7 @@ pub async fn cancelling_a_body_frees_the_lock(site: Site) {
         pending::<()>().await;
     };
     tokio::select! {
-        outcome = a.lock("key").ttl(LONG).run(body) => panic!("{outcome:?}"),
+        outcome = a.lock("key").ttl(LONG).lock_delay(ms(0)).run(body) => panic!("{outcome:?}"),
         () = started.notified() => {}
     }
     hold_within(ms(0), b.lock("key"))
@@ -79,7 +65,7 @@ pub async fn an_expired_holder_cannot_release_its_successor(site: Site) {
 pub async fn shutdown_frees_what_it_cancels(site: Site) {
     let [a, b] = site.clients().await;
     let started = Notify::new();
-    let call = a.lock("key").ttl(LONG).run(async {
+    let call = a.lock("key").ttl(LONG).lock_delay(ms(500)).run(async {
         started.notify_one();
         pending::<()>().await;
     });

@@ -1,62 +1,46 @@
 //! A call's options and keys: their defaults and their limits.
 
 use std::num::NonZeroU32;
+use std::time::Duration;
 
-use compact_str::CompactString;
-use smallvec::SmallVec;
-
-use crate::clock::Nanos;
-use crate::engine::{Extent, Terms};
-use crate::error::Failure;
+use crate::call::{Keys, OnLost};
+use crate::engine::{RenewalPolicy, Terms};
+use crate::error::ErrorKind;
 use crate::store::Mode;
 
-const DAY: u64 = 24 * 3600 * 1000;
-const DEFAULT_TTL: Nanos = Nanos::from_millis(30_000);
-const DEFAULT_WAIT: Nanos = Nanos::from_millis(30_000);
-const SHORTEST_TTL: Nanos = Nanos::from_millis(100);
-const LONGEST_TTL: Nanos = Nanos::from_millis(30 * DAY);
-const LONGEST_MINIMUM_HOLD: Nanos = Nanos::from_millis(366 * DAY);
+pub(super) const DEFAULT_LOCK_DELAY: Duration = Duration::from_secs(3);
+const DEFAULT_TTL: Duration = Duration::from_secs(30);
+const DEFAULT_WAIT: Duration = Duration::from_secs(30);
+const SHORTEST_TTL: Duration = Duration::from_millis(100);
+const LONGEST_TTL: Duration = Duration::from_hours(30 * 24);
+const LONGEST_MINIMUM_HOLD: Duration = Duration::from_hours(366 * 24);
 const LONGEST_KEY: usize = 1024;
 pub(super) const MOST_KEYS: usize = 10_000;
-
-pub(super) type Keys = SmallVec<[CompactString; 1]>;
-
-/// What becomes of a body whose lease ends first.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum OnLost {
-    /// An async body is dropped. A plain function runs on. Either way the call returns
-    /// [`LockError::Lost`](crate::LockError::Lost).
-    #[default]
-    Cancel,
-    /// The body runs to its end, perhaps beside the next holder, and the call returns its result.
-    /// The loss is logged.
-    Finish,
-}
 
 /// The options as they were given.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Options {
-    pub ttl: Option<Nanos>,
+    pub ttl: Option<Duration>,
     pub renew: bool,
-    pub wait: Option<Nanos>,
+    pub wait: Option<Duration>,
     pub shared: bool,
     /// The inner `None` is a count out of range.
     pub permits: Option<Option<NonZeroU32>>,
-    pub at_most: Option<Nanos>,
-    pub at_least: Option<Nanos>,
+    pub at_most: Option<Duration>,
+    pub at_least: Option<Duration>,
     pub on_lost: OnLost,
+    pub lock_delay: Option<Duration>,
 }
 
 impl Options {
-    pub fn wait(&self) -> Nanos {
+    pub fn wait(&self) -> Duration {
         self.wait.unwrap_or(match self.at_least {
-            Some(_) => Nanos::ZERO,
+            Some(_) => Duration::ZERO,
             None => DEFAULT_WAIT,
         })
     }
 
-    #[inline(always)]
-    pub fn terms(&self, keys: usize) -> Result<Terms, Failure> {
+    pub fn terms(&self, keys: usize) -> Result<Terms, ErrorKind> {
         let mode = match (self.shared, self.permits) {
             (false, None) => Mode::Exclusive,
             (true, None) => Mode::Shared,
@@ -70,8 +54,8 @@ impl Options {
                 "`ttl` must be from 100 ms to 30 days, not {ttl:?}"
             ));
         }
-        let at_most = self.at_most.unwrap_or(Nanos::MAX);
-        let at_least = self.at_least.unwrap_or(Nanos::ZERO);
+        let at_most = self.at_most.unwrap_or(Duration::MAX);
+        let at_least = self.at_least.unwrap_or(Duration::ZERO);
         if at_most < SHORTEST_TTL {
             return invalid(format_args!(
                 "`hold_at_most` must be 100 ms or more, not {at_most:?}"
@@ -88,44 +72,42 @@ impl Options {
         if self.at_least.is_some() && (mode != Mode::Exclusive || keys > 1) {
             return invalid("`hold_at_least` needs one exclusive key");
         }
-        let extent = match self.at_most {
-            _ if self.ttl.is_some() && !self.renew => Extent::OneLease { at_most },
-            Some(_) => Extent::Renewed { at_most },
-            None => Extent::Unbounded,
+        let policy = match self.at_most {
+            _ if self.ttl.is_some() && !self.renew => RenewalPolicy::OneLease { at_most },
+            Some(_) => RenewalPolicy::Bounded { at_most },
+            None => RenewalPolicy::Unbounded,
         };
         Ok(Terms {
             mode,
             ttl,
-            extent,
+            policy,
             at_least,
         })
     }
 }
 
-#[cold]
-fn invalid(reason: impl ToString) -> Result<Terms, Failure> {
-    Err(Failure::InvalidOption(reason.to_string()))
+fn invalid(reason: impl ToString) -> Result<Terms, ErrorKind> {
+    Err(ErrorKind::InvalidOption(reason.to_string()))
 }
 
-pub(crate) fn check_key(key: &str) -> Result<(), Failure> {
+pub(super) fn check_key(key: &str) -> Result<(), ErrorKind> {
     match key.len() {
         1..=LONGEST_KEY => Ok(()),
-        length => Err(Failure::InvalidKey(format!(
+        length => Err(ErrorKind::InvalidKey(format!(
             "a key has 1 to 1,024 bytes, not {length}"
         ))),
     }
 }
 
 /// The start of a key of any length, for an error.
-pub(crate) fn excerpt(key: &str) -> &str {
+pub(super) fn excerpt(key: &str) -> &str {
     &key[..key.floor_char_boundary(LONGEST_KEY)]
 }
 
 /// Puts keys in the one order in which all callers take them, so that no two can deadlock.
-/// A failure comes with the key at fault.
-#[inline(always)]
-pub(super) fn canonical(keys: &mut Keys) -> Result<(), (Failure, &str)> {
-    let count = |reason: &str| Err((Failure::InvalidKey(reason.to_owned()), ""));
+/// An error comes with the key at fault.
+pub(super) fn canonical(keys: &mut Keys) -> Result<(), (ErrorKind, &str)> {
+    let count = |reason: &str| Err((ErrorKind::InvalidKey(reason.to_owned()), ""));
     match keys.len() {
         0 => return count("the list of keys is empty"),
         1 => {}
@@ -136,5 +118,5 @@ pub(super) fn canonical(keys: &mut Keys) -> Result<(), (Failure, &str)> {
         _ => return count("a call takes at most 10,000 keys"),
     }
     keys.iter()
-        .try_for_each(|key| check_key(key).map_err(|failure| (failure, excerpt(key))))
+        .try_for_each(|key| check_key(key).map_err(|kind| (kind, excerpt(key))))
 }

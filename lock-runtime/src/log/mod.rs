@@ -3,12 +3,16 @@
 //! The application's subscriber may block or panic. So the I/O thread only queues its events, and
 //! a second thread hands them to the subscriber.
 
+mod forward;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{io, thread};
 
 use tokio::sync::mpsc::{Receiver, Sender, channel};
+
+pub(crate) use self::forward::forward_this_thread;
 
 /// Further events are dropped, so that a blocked log cannot use up the memory.
 const MOST_QUEUED: usize = 16_384;

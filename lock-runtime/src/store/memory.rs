@@ -1,7 +1,5 @@
 //! A store inside the process, for tests and for programs that run alone.
 
-mod queues;
-
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -9,12 +7,14 @@ use std::time::{Duration, SystemTime};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use self::queues::Queues;
 use super::{
-    Answer, Caller, Client, ClientId, LockInfo, Operation, Owner, Reply, Request, Store,
-    StoreError, StoreToken, async_trait,
+    Answer, Caller, Client, ClientId, LockInfo, Queue, Reply, Request, Store, StoreError,
+    StoreToken, async_trait,
 };
 use crate::clock::Moment;
+
+/// Entries that nobody releases (minimum holds) are swept once there are this many more keys.
+const SWEEP_MARGIN: usize = 1024;
 
 /// A store in this process's memory. Clones share their state, so two [`Locks`](crate::Locks) on
 /// clones of one store contend as two processes would.
@@ -27,9 +27,12 @@ pub struct MemoryStore {
 
 #[derive(Default)]
 struct State {
-    queues: Queues,
+    /// Each entry's label is its function.
+    queues: HashMap<Arc<str>, Queue<&'static str>>,
+    /// How many keys the last sweep left.
+    swept: usize,
     clients: HashMap<ClientId, Client>,
-    grants: i64,
+    last_token: i64,
     failure: Option<StoreError>,
 }
 
@@ -44,11 +47,10 @@ impl MemoryStore {
     pub fn expire(&self, key: &str) {
         let state = &mut *self.state.lock();
         for client in state.clients.values() {
-            let queue = state
-                .queues
-                .open(&[client.namespace(), key].concat().into());
-            let waiting = queue.entries().iter().filter(|entry| entry.hold.is_none());
-            *queue = waiting.cloned().collect();
+            if let Some(queue) = state.queues.get_mut(&*[client.namespace(), key].concat()) {
+                let waiting = queue.entries().iter().filter(|entry| entry.hold.is_none());
+                *queue = waiting.cloned().collect();
+            }
             client.reconnected();
         }
     }
@@ -64,21 +66,6 @@ impl MemoryStore {
     pub fn recover(&self) {
         self.state.lock().failure = None;
     }
-
-    /// Carries out a request as of `sent`, which spares a reading of the clock. The lease then
-    /// starts just when its holder takes it to, and no other entry ends early.
-    #[inline(always)]
-    pub(crate) fn reply(
-        &self,
-        key: &Arc<str>,
-        owner: Owner,
-        operation: &Operation,
-        sent: Moment,
-    ) -> Option<Reply> {
-        let mut state = self.state.lock();
-        let token = state.next_token().ok()?;
-        Some(state.apply(key, owner, operation, sent, token))
-    }
 }
 
 impl fmt::Debug for MemoryStore {
@@ -88,52 +75,50 @@ impl fmt::Debug for MemoryStore {
 }
 
 impl State {
-    #[inline]
-    fn check(&self) -> Result<(), StoreError> {
-        self.failure
-            .as_ref()
-            .map_or(Ok(()), |error| Err(error.clone()))
-    }
-
     /// The store's time, unless it is set to fail.
     fn now(&self) -> Result<Duration, StoreError> {
-        self.check().map(|()| Moment::now() - Moment::PAST)
-    }
-
-    #[inline]
-    fn next_token(&self) -> Result<StoreToken, StoreError> {
-        self.check()?;
-        StoreToken::new(self.grants + 1)
+        let failure = self.failure.clone();
+        failure.map_or_else(|| Ok(Moment::now() - Moment::PAST), Err)
     }
 
     fn answer(&mut self, request: &Request) -> Answer {
-        let (now, token) = (Moment::now(), self.next_token()?);
-        Ok(self.apply(&request.key, request.owner, &request.operation, now, token))
+        let (now, key) = (self.now()?, &request.key);
+        // Tokens follow the wall clock, so that they go on rising after a restart of the program.
+        let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let clock = i64::try_from(clock.as_micros()).unwrap_or(i64::MAX);
+        let token = StoreToken::new(clock.max(self.last_token + 1))?;
+        let queue = self.queues.entry(Arc::clone(key)).or_default();
+        let reply = queue.apply(request.owner, &request.operation, now, token, |terms| {
+            terms.function
+        });
+        match reply {
+            Reply::Granted { .. } => self.last_token = token.get(),
+            Reply::Released => {
+                let admitted = queue.admitted_waiters();
+                let clients = admitted.filter_map(|owner| self.clients.get(&owner.client));
+                clients.for_each(|client| client.wake(key));
+            }
+            _ => {}
+        }
+        if queue.entries().is_empty() {
+            self.queues.remove(key);
+        }
+        self.sweep_if_due(now);
+        Ok(reply)
     }
 
-    #[inline(always)]
-    fn apply(
-        &mut self,
-        key: &Arc<str>,
-        owner: Owner,
-        operation: &Operation,
-        now: Moment,
-        token: StoreToken,
-    ) -> Reply {
-        let now = now - Moment::PAST;
-        self.queues.sweep_if_due(now);
-        let queue = self.queues.open(key);
-        let reply = queue.apply(owner, operation, now, token, |terms| terms.function);
-        if matches!(reply, Reply::Released) && !queue.entries().is_empty() {
-            let admitted = queue.admitted_waiters();
-            for client in admitted.filter_map(|owner| self.clients.get(&owner.client)) {
-                client.wake(key);
-            }
+    /// Forgets expired entries, and gives back room, when the keys have grown or shrunk by much.
+    fn sweep_if_due(&mut self, now: Duration) {
+        let keys = self.queues.len();
+        let has_shrunk = 8 * (keys + SWEEP_MARGIN) < self.queues.capacity();
+        if has_shrunk || keys >= 2 * self.swept + SWEEP_MARGIN {
+            self.queues.retain(|_, queue| {
+                queue.expire(now);
+                !queue.entries().is_empty()
+            });
+            self.swept = self.queues.len();
+            self.queues.shrink_to(2 * self.swept);
         }
-        if matches!(reply, Reply::Granted { .. }) {
-            self.grants += 1;
-        }
-        reply
     }
 }
 
@@ -141,7 +126,7 @@ impl State {
 impl Store for MemoryStore {
     async fn attach(&self, client: Client) -> Result<(), StoreError> {
         let mut state = self.state.lock();
-        state.check()?;
+        state.now()?;
         state.clients.retain(|_, client| !client.is_closed());
         state.clients.insert(client.id(), client);
         Ok(())
@@ -174,6 +159,9 @@ impl Store for MemoryStore {
     async fn revoke(&self, key: &str) -> Result<usize, StoreError> {
         let mut state = self.state.lock();
         let now = state.now()?;
-        Ok(state.queues.open(&key.into()).revoke(now))
+        Ok(state
+            .queues
+            .get_mut(key)
+            .map_or(0, |queue| queue.revoke(now)))
     }
 }

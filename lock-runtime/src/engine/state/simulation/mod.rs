@@ -1,6 +1,6 @@
-//! Seeded interleavings of callers, answers, faults and timers against real tables.
+//! Seeded interleavings of callers, answers, faults and timers against the real state machine.
 //!
-//! A table is only ever stepped under its mutex, so every schedule of real threads is some order of
+//! A state handles events only under its mutex, so every schedule of real threads is some order of
 //! these steps. The promises are checked after each one.
 
 mod world;
@@ -10,10 +10,16 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 
-use self::world::{CLIENTS, Delivery, KEYS, World};
-use super::{Ending, Extent, Terms};
-use crate::clock::Nanos;
+use self::world::{CLIENTS, Delivery, Ending, KEYS, World};
+use super::{PICKUP_TIME, RenewalPolicy, Terms};
 use crate::store::Mode;
+
+const TERMS: Terms = Terms {
+    mode: Mode::Exclusive,
+    ttl: Duration::from_secs(5),
+    policy: RenewalPolicy::Unbounded,
+    at_least: Duration::ZERO,
+};
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -23,10 +29,12 @@ enum Step {
         terms: Terms,
         wait: Duration,
     },
+    PickUp(usize),
     End(usize, Ending),
     Deliver(usize, Delivery),
     Pass(Duration),
     Reconnect(usize),
+    AnswerAtOnce(usize),
 }
 
 fn millis(choices: &'static [u64]) -> impl Strategy<Value = Duration> {
@@ -39,33 +47,35 @@ fn terms() -> impl Strategy<Value = Terms> {
         1 => Just(Mode::Shared),
         1 => Just(Mode::Counted(NonZeroU32::new(2).unwrap())),
     ];
-    let extent = prop_oneof![
-        8 => Just(Extent::Unbounded),
-        1 => Just(Extent::OneLease { at_most: Nanos::MAX }),
-        1 => Just(Extent::Renewed { at_most: Nanos::from_millis(400) }),
+    let policy = prop_oneof![
+        8 => Just(RenewalPolicy::Unbounded),
+        1 => Just(RenewalPolicy::OneLease { at_most: Duration::MAX }),
+        1 => Just(RenewalPolicy::Bounded { at_most: Duration::from_millis(400) }),
     ];
-    (mode, millis(&[300, 300, 300, 300, 5000]), extent).prop_map(|(mode, ttl, extent)| Terms {
+    (mode, millis(&[300, 300, 300, 300, 5000]), policy).prop_map(|(mode, ttl, policy)| Terms {
         mode,
-        ttl: ttl.into(),
-        extent,
-        at_least: Nanos::ZERO,
+        ttl,
+        policy,
+        at_least: Duration::ZERO,
     })
 }
 
 fn step(delivery: impl Strategy<Value = Delivery> + 'static) -> impl Strategy<Value = Step> {
     let wait = millis(&[0, 3, 500, u64::MAX, u64::MAX]);
-    let endings = &[
+    let endings = vec![
         Ending::Returned,
         Ending::Returned,
-        Ending::Abandoned,
+        Ending::Dropped(Duration::from_millis(150)),
         Ending::Unused,
     ];
     prop_oneof![
         6 => (0..CLIENTS, 0..KEYS.len(), terms(), wait)
             .prop_map(|(client, key, terms, wait)| Step::Enter { client, key, terms, wait }),
         4 => (any::<usize>(), prop::sample::select(endings)).prop_map(|(n, how)| Step::End(n, how)),
+        6 => any::<usize>().prop_map(Step::PickUp),
+        1 => (0..CLIENTS).prop_map(Step::AnswerAtOnce),
         16 => (any::<usize>(), delivery).prop_map(|(n, how)| Step::Deliver(n, how)),
-        3 => millis(&[1, 1, 1, 3, 40, 110, 290]).prop_map(Step::Pass),
+        3 => millis(&[1, 1, 1, 3, 40, 110, 290, 600]).prop_map(Step::Pass),
         1 => (0..CLIENTS).prop_map(Step::Reconnect),
     ]
 }
@@ -80,6 +90,8 @@ fn play(steps: Vec<Step>) -> World {
                 terms,
                 wait,
             } => world.enter(client, key, terms, wait),
+            Step::PickUp(caller) => world.pick_up(caller),
+            Step::AnswerAtOnce(client) => world.toggle_answering_at_once(client),
             Step::End(caller, ending) => world.end(caller, ending),
             Step::Deliver(message, delivery) => world.deliver(message, delivery),
             Step::Pass(time) => world.pass(time),
@@ -118,16 +130,28 @@ proptest! {
 
 #[test]
 fn a_caller_behind_a_single_try_takes_its_place_in_the_store_at_once() {
-    let terms = Terms {
-        mode: Mode::Exclusive,
-        ttl: Nanos::from_millis(5000),
-        extent: Extent::Unbounded,
-        at_least: Nanos::ZERO,
-    };
     let mut world = World::new();
     for (client, wait) in [(0, Duration::MAX), (1, Duration::ZERO), (1, Duration::MAX)] {
-        world.enter(client, 0, terms, wait);
+        world.enter(client, 0, TERMS, wait);
     }
-    (0..10).for_each(|_| world.deliver(0, Delivery::Intact));
+    world.deliver_all();
     assert_eq!(world.entries_in_store(), 2);
+}
+
+#[test]
+fn any_number_of_callers_that_are_never_polled_cost_one_pickup_time() {
+    let mut world = World::new();
+    for client in [0, 0, 0, 0, 1] {
+        world.enter(client, 0, TERMS, Duration::MAX);
+    }
+    world.deliver_all();
+    for _ in 0..4 {
+        assert_eq!(world.holding_clients(), [0]);
+        world.pass(PICKUP_TIME / 4);
+        world.deliver_all();
+    }
+    assert_eq!(
+        (world.holding_clients(), world.entries_in_store()),
+        (vec![1], 1)
+    );
 }

@@ -1,28 +1,35 @@
 //! The builder behind both the attribute and the API by hand.
 
 use std::borrow::Cow;
-use std::fmt::{self, Display, Write};
-use std::future::poll_fn;
+use std::fmt::Display;
 use std::num::NonZeroU32;
 use std::pin::pin;
 use std::time::Duration;
 
-use compact_str::{CompactString, format_compact};
+use compact_str::format_compact;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 
-use super::acquire::Plan;
-use super::options::{Keys, MOST_KEYS, Options, canonical, excerpt};
-use super::start::{Caller, Start};
-use super::{Guard, Lease, OnLost};
+use super::Locks;
+use super::options::{MOST_KEYS, Options, canonical, excerpt};
+use crate::call::{BodyRules, Call, Guard, Keys, Lease, OnLost, Plan, is_guarded};
 use crate::clock::Moment;
-use crate::engine::Intent;
-use crate::engine::block_on;
+use crate::engine::{Intent, block_on};
+use crate::error::LockError;
 use crate::observe::Origin;
-use crate::{LockError, Locks};
+
+/// What the lock is taken for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Future,
+    PlainFunction,
+    Guard,
+}
 
 /// A lock with its options, from [`Locks::lock`] or [`Locks::lock_all`].
 ///
 /// Options are checked when the lock is asked for. Cancelling any of the async methods leaves the
-/// queue, or releases what was won.
+/// queue, or releases what was won, after the [lock delay](Self::lock_delay) if a body had started.
 #[derive(Clone, Debug)]
 #[must_use = "nothing is locked until `acquire` or `run`"]
 pub struct LockRequest {
@@ -32,36 +39,31 @@ pub struct LockRequest {
     keys: Keys,
     origin: Origin,
     options: Options,
+    delayed_locks: usize,
 }
 
 impl LockRequest {
     pub(crate) fn new(origin: Origin, keys: impl IntoIterator<Item: Display>) -> Self {
         // One more than the limit is enough to refuse, even if the iterator has no end.
         let keys = keys.into_iter().take(MOST_KEYS + 1);
-        Self::of(origin, keys.map(|key| format_compact!("{key}")).collect())
-    }
-
-    #[inline]
-    pub(crate) fn one(origin: Origin, key: fmt::Arguments<'_>) -> Self {
-        let mut text = CompactString::default();
-        text.write_fmt(key)
-            .expect("a key's `Display` does not fail");
-        Self::of(origin, Keys::from_buf([text]))
-    }
-
-    #[inline]
-    fn of(origin: Origin, keys: Keys) -> Self {
         Self {
             locks: None,
             backend: None,
-            keys,
+            keys: keys.map(|key| format_compact!("{key}")).collect(),
             origin,
             options: Options::default(),
+            delayed_locks: 1,
         }
     }
 
+    /// For attributes that are stacked on one function: their number for the last, 0 for the rest.
     #[doc(hidden)]
-    #[inline]
+    pub fn stacked(mut self, locks: usize) -> Self {
+        self.delayed_locks = locks;
+        self
+    }
+
+    #[doc(hidden)]
     pub fn locks(mut self, locks: &Locks) -> Self {
         self.locks = Some(locks.clone());
         self
@@ -75,34 +77,29 @@ impl LockRequest {
 
     /// Sets the length of the lease, from 100 ms to 30 days. Without [`renew`](Self::renew) it is
     /// also the longest that the hold lasts. The default is 30 s, renewed.
-    #[inline]
     pub fn ttl(mut self, ttl: Duration) -> Self {
-        self.options.ttl = Some(ttl.into());
+        self.options.ttl = Some(ttl);
         self
     }
 
     /// Extends the lease for as long as the hold goes on.
-    #[inline]
     pub fn renew(mut self) -> Self {
         self.options.renew = true;
         self
     }
 
     /// Sets the longest wait for all the keys. Zero tries once. The default is 30 s.
-    #[inline]
     pub fn wait(mut self, wait: Duration) -> Self {
-        self.options.wait = Some(wait.into());
+        self.options.wait = Some(wait);
         self
     }
 
     /// Waits without a bound, also through outages of the store.
-    #[inline]
     pub fn wait_forever(self) -> Self {
         self.wait(Duration::MAX)
     }
 
     /// Makes this a read lock, which holds beside other shared holds.
-    #[inline]
     pub fn shared(mut self) -> Self {
         self.options.shared = true;
         self
@@ -115,31 +112,36 @@ impl LockRequest {
     }
 
     /// Ends renewal and the lease this long after the grant, so that a hung body cannot hold for ever.
-    #[inline]
     pub fn hold_at_most(mut self, limit: Duration) -> Self {
-        self.options.at_most = Some(limit.into());
+        self.options.at_most = Some(limit);
         self
     }
 
     /// Keeps others out for this long after the grant, even past a release, a crash or shutdown.
     /// It needs one exclusive key, and makes the default wait zero.
-    #[inline]
     pub fn hold_at_least(mut self, minimum: Duration) -> Self {
-        self.options.at_least = Some(minimum.into());
+        self.options.at_least = Some(minimum);
         self
     }
 
     /// Says what becomes of a body whose lease ends first. A [`Guard`] has no body.
-    #[inline]
     pub fn on_lost(mut self, on_lost: OnLost) -> Self {
         self.options.on_lost = on_lost;
         self
     }
 
+    /// Keeps others out this long after a body was dropped halfway, by a cancellation or a panic, so
+    /// that requests which it had sent land first. The delay ends with the lease at the latest.
+    /// The default is 3 s, and zero releases at once. Shared holds and guards leave no delay.
+    pub fn lock_delay(mut self, delay: Duration) -> Self {
+        self.options.lock_delay = Some(delay);
+        self
+    }
+
     /// Waits for the lock, and returns a guard that holds it.
-    pub async fn acquire(mut self) -> Result<Guard, LockError> {
+    pub async fn acquire(self) -> Result<Guard, LockError> {
         tokio::task::coop::consume_budget().await;
-        Guard::acquire(&self.plan(false)?).await
+        Guard::acquire(&self.plan(Purpose::Guard)?).await
     }
 
     /// [`acquire`](Self::acquire), for a thread that may block.
@@ -152,20 +154,18 @@ impl LockRequest {
     /// The condition is checked under the lock. While it is false, the lock is released and tried
     /// again with back-off, until the wait runs out with [`LockError::Busy`].
     pub async fn acquire_when<F: Future<Output = bool>>(
-        mut self,
+        self,
         condition: impl FnMut() -> F,
     ) -> Result<Guard, LockError> {
-        Guard::acquire_when(&mut self.plan(false)?, condition).await
+        Guard::acquire_when(&self.plan(Purpose::Guard)?, condition).await
     }
 
     /// Runs `body` under the lock, as the attribute does: it is polled only while the lease is
     /// certain, and calls inside it with the same key borrow this hold.
     pub fn run<F: Future>(self, body: F) -> impl Future<Output = Result<F::Output, LockError>> {
-        // Each layer that passes the body on has room for a copy of it.
+        // Boxed, since each layer that passes the body on has room for a copy of it.
         let body = Box::pin(body);
-        // In a block, so that it is dropped within its last step, where it may still re-enter.
-        #[expect(clippy::redundant_async_block)]
-        self.run_made(|_| async move { body.await })
+        self.run_made(|_| body)
     }
 
     /// [`run`](Self::run), for a body that wants its [`Lease`].
@@ -185,68 +185,71 @@ impl LockRequest {
         self,
         make: impl FnOnce(&Lease) -> F,
     ) -> impl Future<Output = Result<F::Output, LockError>> {
-        let mut start = Start::Asked(self);
-        async move {
-            poll_fn(|cx| start.poll(Caller::Async, cx)).await?;
-            let call = start.call();
-            let outcome = {
-                let body = pin!(make(call.lease()));
-                call.run(body).await
-            };
-            call.end(outcome.as_ref().err()).await;
-            outcome
-        }
+        run(self.start(Purpose::Future), make)
     }
 
     /// Runs a plain function under the lock, blocking this thread while it waits. The function
     /// cannot be stopped: if the lease ends first, the call returns [`LockError::Lost`] afterwards.
     pub fn run_blocking<T>(self, body: impl FnOnce(&Lease) -> T) -> Result<T, LockError> {
-        let mut start = Start::Asked(self);
-        block_on(poll_fn(|cx| start.poll(Caller::Blocking, cx)))?;
-        let call = start.call();
-        let outcome = call.run_blocking(body);
-        block_on(call.end(outcome.as_ref().err()));
-        outcome
+        block_on(run(self.start(Purpose::PlainFunction), |lease| {
+            let lease = lease.clone();
+            async move { body(&lease) }
+        }))
     }
 
-    pub(super) fn cancels_on_loss(&self) -> bool {
-        self.options.on_lost == OnLost::Cancel
+    /// Boxed, so that it is compiled once, and a held lock keeps no room for its acquire.
+    fn start(self, purpose: Purpose) -> BoxFuture<'static, Result<Call, LockError>> {
+        async move {
+            // A loop of calls that never have to wait would otherwise starve its runtime.
+            tokio::task::coop::consume_budget().await;
+            Call::start(&self.plan(purpose)?).await
+        }
+        .boxed()
     }
 
-    /// Checks the request, and takes its keys.
-    #[inline(always)]
-    pub(super) fn plan(&mut self, stoppable: bool) -> Result<Plan, LockError> {
-        let Self {
-            locks,
-            backend,
-            keys,
-            origin,
-            options,
-        } = self;
-        let name = backend.as_deref();
-        let backend = Locks::resolve(locks.as_ref(), name).map_err(|failure| {
-            failure.at(
-                keys.first().map_or("", |key| excerpt(key)),
-                name.unwrap_or(""),
-            )
+    /// Checks the request, and starts its wait.
+    fn plan(self, purpose: Purpose) -> Result<Plan, LockError> {
+        let (name, options, mut keys) = (self.backend.as_deref(), self.options, self.keys);
+        let backend = Locks::resolve(self.locks.as_ref(), name).map_err(|kind| {
+            let key = keys.first().map_or("", |key| excerpt(key));
+            kind.at(key, name.unwrap_or(""))
         })?;
-        canonical(keys).map_err(|(failure, key)| failure.at(key, &backend.name))?;
+        let engine = backend.engine;
+        canonical(&mut keys).map_err(|(kind, key)| kind.at(key, &engine.name))?;
         let terms = options.terms(keys.len());
-        let terms = terms.map_err(|failure| failure.at(&keys[0], &backend.name))?;
-        let started = Moment::now();
-        let intent = Intent {
-            terms,
-            origin: *origin,
-            deadline: started + options.wait(),
-            stoppable,
-            nested: super::is_guarded(),
-        };
+        let is_reentrant = purpose != Purpose::Guard;
         Ok(Plan {
-            backend,
-            keys: std::mem::take(keys),
-            intent,
-            on_lost: options.on_lost,
-            started,
+            intent: Intent {
+                terms: terms.map_err(|kind| kind.at(&keys[0], &engine.name))?,
+                origin: self.origin,
+                wait_until: Moment::now() + options.wait(),
+                is_stoppable: purpose == Purpose::Future && options.on_lost == OnLost::Cancel,
+                is_nested: is_guarded(),
+            },
+            rules: BodyRules {
+                on_lost: options.on_lost,
+                is_blocking: purpose == Purpose::PlainFunction,
+                is_reentrant,
+                lock_delay: options.lock_delay.unwrap_or(backend.lock_delay),
+                delayed_locks: if is_reentrant { self.delayed_locks } else { 0 },
+            },
+            engine,
+            keys,
         })
     }
+}
+
+async fn run<F: Future>(
+    start: BoxFuture<'static, Result<Call, LockError>>,
+    make: impl FnOnce(&Lease) -> F,
+) -> Result<F::Output, LockError> {
+    let call = start.await?;
+    call.mark_used();
+    let outcome = {
+        let body = pin!(Some(make(call.lease())));
+        call.run(body).await
+    };
+    // A release that fails is logged and retried, and does not change the body's result.
+    let _ = call.end(outcome.as_ref().err()).await;
+    outcome
 }

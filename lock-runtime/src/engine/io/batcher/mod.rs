@@ -1,0 +1,229 @@
+//! Turns requests into batches, without a timer.
+//!
+//! An idle partition sends at once, and whatever arrives meanwhile goes into its next batch. A batch
+//! that takes long counts as stalled and no longer holds up the others, so that one dead connection
+//! costs no lease.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use hashbrown::HashSet;
+
+use crate::clock::Moment;
+use crate::store::{Answer, Operation, Request, STORE_TIMEOUT, Store, StoreError};
+
+const LARGEST_BATCH: usize = 512;
+/// Below this many requests, splitting a batch costs more than it saves.
+const SMALLEST_SPLIT: usize = 64;
+/// The peak load is forgotten over about this many batches.
+const PEAK_DECAY: usize = 64;
+const MOST_IN_FLIGHT: usize = 6;
+/// The other places are kept for batches of renewals, which requests that hang must not block.
+const MOST_MIXED_IN_FLIGHT: usize = 4;
+const STALLED_AFTER: Duration = Duration::from_millis(200);
+
+pub(super) struct Batcher {
+    store: Arc<dyn Store>,
+    partitions: BTreeMap<u16, Partition>,
+}
+
+/// The requests for one server.
+#[derive(Default)]
+struct Partition {
+    renewals: VecDeque<Request>,
+    withdrawals: VecDeque<Request>,
+    /// Acquires and releases, for which callers wait.
+    calls: VecDeque<Request>,
+    in_flight: Vec<Batch>,
+    /// The most requests that were waiting or in flight at once, lately.
+    peak: usize,
+}
+
+struct Batch {
+    requests: Arc<[Request]>,
+    sent: Moment,
+    /// `None` once it has stalled.
+    stalls_after: Option<Duration>,
+    answers: BoxFuture<'static, Result<Vec<Answer>, StoreError>>,
+}
+
+/// What became of a batch.
+pub(super) enum Progress {
+    /// With one answer for each request, and the time of sending.
+    Answered(Arc<[Request]>, Vec<Answer>, Moment),
+    Stalled(Arc<[Request]>),
+}
+
+impl Batcher {
+    pub fn new(store: Arc<dyn Store>) -> Self {
+        let partitions = BTreeMap::new();
+        Self { store, partitions }
+    }
+
+    pub fn extend(&mut self, requests: Vec<Request>) {
+        for request in requests {
+            let partition = self.store.partition(&request.key);
+            self.partitions.entry(partition).or_default().push(request);
+        }
+    }
+
+    /// Starts every batch that may go, and returns the requests that were no longer wanted.
+    pub fn send(&mut self, now: Moment, is_wanted: impl Fn(&Request) -> bool) -> Vec<Request> {
+        let mut unsent = Vec::new();
+        let mut sift = |request| match is_wanted(&request) {
+            true => Some(request),
+            false => {
+                unsent.push(request);
+                None
+            }
+        };
+        for partition in self.partitions.values_mut() {
+            while let Some(requests) = partition.next_batch(&mut sift) {
+                if !requests.is_empty() {
+                    let batch = Batch::new(Arc::clone(&self.store), requests.into(), now);
+                    partition.in_flight.push(batch);
+                }
+            }
+        }
+        unsent
+    }
+
+    /// When a batch will next stall or time out. The caller polls again by then.
+    pub fn due(&self) -> Moment {
+        let batches = self.partitions.values().flat_map(|p| &p.in_flight);
+        batches.map(Batch::due).min().unwrap_or(Moment::NEVER)
+    }
+
+    pub fn poll(&mut self, now: Moment, cx: &mut Context<'_>) -> Poll<Progress> {
+        for Partition { in_flight, .. } in self.partitions.values_mut() {
+            for place in 0..in_flight.len() {
+                if let Poll::Ready(progress) = in_flight[place].poll(now, cx) {
+                    if let Progress::Answered(..) = progress {
+                        in_flight.remove(place);
+                    }
+                    return Poll::Ready(progress);
+                }
+            }
+        }
+        Poll::Pending
+    }
+}
+
+impl Partition {
+    fn push(&mut self, request: Request) {
+        match request.operation {
+            Operation::Renew { .. } => {
+                let ahead = self.in_flight.iter_mut().flat_map(|b| &mut b.stalls_after);
+                ahead.for_each(|after| *after = patience(&request).min(*after));
+                self.renewals.push_back(request);
+            }
+            Operation::Withdraw => self.withdrawals.push_back(request),
+            Operation::Acquire(_) | Operation::Release => self.calls.push_back(request),
+        }
+    }
+
+    /// Takes the next batch, if one may go.
+    ///
+    /// Callers that were answered together ask again together. In one batch, they would leave the
+    /// client and the server idle in turn. So a batch takes half of the load, and a second one goes
+    /// beside it once it is as large as the first.
+    fn next_batch(
+        &mut self,
+        mut sift: impl FnMut(Request) -> Option<Request>,
+    ) -> Option<Vec<Request>> {
+        let mut waiting = self.renewals.len();
+        if self.in_flight.iter().filter(|b| b.is_mixed()).count() < MOST_MIXED_IN_FLIGHT {
+            waiting += self.calls.len() + self.withdrawals.len();
+        }
+        let sent: usize = self.in_flight.iter().map(|b| b.requests.len()).sum();
+        self.peak = self.peak.max(waiting + sent);
+        let largest = self.peak.div_ceil(2).clamp(SMALLEST_SPLIT, LARGEST_BATCH);
+        let mut moving = self.in_flight.iter().filter(|b| b.stalls_after.is_some());
+        let smallest = moving.next().map_or(1, |b| b.requests.len().min(largest));
+        if waiting < smallest || moving.next().is_some() || self.in_flight.len() >= MOST_IN_FLIGHT {
+            return None;
+        }
+        self.peak -= self.peak.div_ceil(PEAK_DECAY);
+
+        // Renewals go first, so that new callers cost no holder its lease. The withdrawals that an
+        // outage leaves get only half of the room while there are callers to serve.
+        let size = waiting.min(largest);
+        let renewals = size.min(self.renewals.len());
+        let reserved = self.withdrawals.len().min((size - renewals) / 2);
+        let calls = self.calls.len().min(size - renewals - reserved);
+        let (mut batch, mut owners) = (Vec::with_capacity(size), HashSet::with_capacity(size));
+        for (queue, room) in [
+            (&mut self.renewals, renewals),
+            (&mut self.calls, calls),
+            (&mut self.withdrawals, size - renewals - calls),
+        ] {
+            // Stores are promised that a batch names each owner only once.
+            let next = || queue.pop_front_if(|next| owners.insert(next.owner.serial));
+            batch.extend(std::iter::from_fn(next).filter_map(&mut sift).take(room));
+            if queue.is_empty() {
+                queue.shrink_to(LARGEST_BATCH);
+            }
+        }
+        Some(batch)
+    }
+}
+
+impl Batch {
+    fn new(store: Arc<dyn Store>, requests: Arc<[Request]>, sent: Moment) -> Self {
+        let batch = Arc::clone(&requests);
+        // A panic in a user's store must not stop the renewals.
+        let answers = AssertUnwindSafe(async move { store.execute(&batch).await })
+            .catch_unwind()
+            .map(|caught| caught.unwrap_or_else(|_| Err(StoreError::panicked())));
+        Self {
+            stalls_after: requests.iter().map(patience).min(),
+            requests,
+            sent,
+            answers: answers.boxed(),
+        }
+    }
+
+    /// Whether it has anything but renewals, which stand at its front.
+    fn is_mixed(&self) -> bool {
+        let last = self.requests.last().map(|request| request.operation);
+        !matches!(last, Some(Operation::Renew { .. }))
+    }
+
+    fn due(&self) -> Moment {
+        self.sent + self.stalls_after.unwrap_or(STORE_TIMEOUT)
+    }
+
+    fn poll(&mut self, now: Moment, cx: &mut Context<'_>) -> Poll<Progress> {
+        let answers = match self.answers.poll_unpin(cx) {
+            Poll::Ready(Ok(answers)) if answers.len() != self.requests.len() => Err(
+                StoreError::refused("the store did not answer each request once"),
+            ),
+            Poll::Ready(answers) => answers,
+            Poll::Pending if self.due() > now => return Poll::Pending,
+            Poll::Pending if self.stalls_after.take().is_some() => {
+                return Poll::Ready(Progress::Stalled(Arc::clone(&self.requests)));
+            }
+            Poll::Pending => Err(StoreError::timed_out(STORE_TIMEOUT)),
+        };
+        let requests = Arc::clone(&self.requests);
+        let answers = answers.unwrap_or_else(|error| vec![Err(error); requests.len()]);
+        Poll::Ready(Progress::Answered(requests, answers, self.sent))
+    }
+}
+
+/// How long a request can wait in or behind a batch before that counts as stalled. The renewal of a
+/// short lease has less time to spare.
+fn patience(request: &Request) -> Duration {
+    match request.operation {
+        Operation::Renew { lease } => STALLED_AFTER.min(lease / 5),
+        _ => STALLED_AFTER,
+    }
+}
+
+#[cfg(test)]
+mod tests;

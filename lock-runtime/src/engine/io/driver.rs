@@ -1,0 +1,142 @@
+//! Runs the state machine: gives it each event with the time, and carries out its effects.
+//!
+//! Callers do that on their own threads. The driver, a task on the I/O thread, does it for the
+//! store's answers and for timers. Nothing outside the engine is called under the state's mutex.
+
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{mem, slice};
+
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::Instant;
+
+use super::IoThread;
+use super::batcher::{Batcher, Progress};
+use crate::clock::Moment;
+use crate::engine::state::{Event, State};
+use crate::observe;
+use crate::store::{Client, Request, Signal, Store, StoreError};
+
+/// Tokio's timers stand still while the machine is suspended, so the driver reads our own clock at
+/// least this often. That is also how soon it notices that its last user has gone.
+const LONGEST_SLEEP: Duration = Duration::from_millis(250);
+
+/// One connected store with its state machine. Every held lock keeps its engine running.
+pub(crate) struct Engine {
+    /// The backend's name.
+    pub name: Arc<str>,
+    pub io: IoThread,
+    pub client: Client,
+    pub store: Arc<dyn Store>,
+    state: Mutex<State>,
+    /// Requests that the driver has yet to give to the batcher.
+    outbox: Mutex<Vec<Request>>,
+    wake_driver: Notify,
+}
+
+impl Engine {
+    pub fn start(
+        io: IoThread,
+        name: &str,
+        store: Arc<dyn Store>,
+        client: Client,
+        signals: UnboundedReceiver<Signal>,
+    ) -> Arc<Self> {
+        let engine = Arc::new(Self {
+            name: name.into(),
+            io,
+            state: Mutex::new(State::new(client.id(), fastrand::Rng::new())),
+            client,
+            store,
+            outbox: Mutex::default(),
+            wake_driver: Notify::new(),
+        });
+        let driven = Arc::clone(&engine);
+        io.detach(async move {
+            let driver = AssertUnwindSafe(driven.drive(signals)).catch_unwind();
+            if driver.await.is_err() {
+                driven.handle(Event::DriverDied);
+            }
+        });
+        engine
+    }
+
+    pub fn read<T>(&self, look: impl FnOnce(&State) -> T) -> T {
+        look(&self.state.lock())
+    }
+
+    pub fn handle(&self, event: Event<'_>) {
+        let now = Moment::now();
+        let (mut effects, has_earlier_timer) = {
+            let mut state = self.state.lock();
+            let driver_wakes_by = state.due().min(now + LONGEST_SLEEP);
+            (state.handle(event, now), state.due() < driver_wakes_by)
+        };
+        effects.woken.iter().for_each(|waiter| waiter.wake());
+        for (waiter, event) in effects.logs {
+            let site = waiter.intent.origin.site();
+            observe::log(site, &self.name, waiter.name(), event);
+        }
+        let requests = &mut effects.requests;
+        requests.retain(|request| !self.answer_at_once(request, now));
+        if has_earlier_timer || !requests.is_empty() {
+            self.outbox.lock().extend(effects.requests);
+            self.wake_driver.notify_one();
+        }
+    }
+
+    /// Returns whether the store answered without I/O, as the memory store does.
+    fn answer_at_once(&self, request: &Request, sent: Moment) -> bool {
+        let answer = catch_unwind(AssertUnwindSafe(|| self.store.execute_now(request)));
+        let Some(answer) = answer.unwrap_or_else(|_| Some(Err(StoreError::panicked()))) else {
+            return false;
+        };
+        self.handle(Event::Answered(slice::from_ref(request), &[answer], sent));
+        true
+    }
+
+    /// Runs until nobody else has the engine, and the last release is over.
+    async fn drive(self: &Arc<Self>, mut signals: UnboundedReceiver<Signal>) {
+        let mut batcher = Batcher::new(Arc::clone(&self.store));
+        let mut alarm = Moment::PAST;
+        let mut sleep = pin!(tokio::time::sleep(Duration::ZERO));
+        while Arc::strong_count(self) > 1 || !self.read(State::is_empty) {
+            tokio::select! {
+                biased;
+                progress = poll_fn(|cx| batcher.poll(Moment::now(), cx)) => match progress {
+                    Progress::Answered(batch, answers, sent) => {
+                        self.handle(Event::Answered(&batch, &answers, sent));
+                    }
+                    Progress::Stalled(batch) => self.handle(Event::Stalled(&batch)),
+                },
+                Some(signal) = signals.recv() => self.handle(Event::Signal(&signal)),
+                () = self.wake_driver.notified() => {}
+                () = &mut sleep => {}
+            }
+            let now = Moment::now();
+            if self.read(State::due) <= now {
+                self.handle(Event::Tick);
+            }
+            let requests = mem::take(&mut *self.outbox.lock());
+            batcher.extend(requests);
+            let unsent = self.read(|state| batcher.send(now, |request| state.wants(request)));
+            if !unsent.is_empty() {
+                self.handle(Event::Unsent(&unsent));
+            }
+            let due = self.read(State::due).min(batcher.due());
+            // Moving a timer can cost a system call, so one that is early is left to fire.
+            if due < alarm || sleep.is_elapsed() {
+                alarm = due.min(now + LONGEST_SLEEP);
+                sleep.as_mut().reset(Instant::now() + (alarm - now));
+            }
+            // Other engines and the connections share this thread.
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+}

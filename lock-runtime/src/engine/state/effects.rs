@@ -1,0 +1,80 @@
+//! What the state machine wants done, and what it needs to decide that.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use smallvec::SmallVec;
+
+use super::{Outcome, Status, Waiter};
+use crate::backoff::Backoff;
+use crate::clock::Moment;
+use crate::observe::LogEvent;
+use crate::store::{ClientId, Operation, Owner, Request};
+
+const RETRIES: Backoff = Backoff {
+    first: Duration::from_millis(8),
+    longest: Duration::from_millis(250),
+};
+
+#[derive(Default)]
+pub(crate) struct Effects {
+    pub requests: Vec<Request>,
+    /// The waiters whose status has changed.
+    pub woken: SmallVec<[Arc<Waiter>; 2]>,
+    pub logs: Vec<(Arc<Waiter>, LogEvent)>,
+}
+
+/// Passed along while one event is handled.
+pub(super) struct Context {
+    pub now: Moment,
+    pub effects: Effects,
+    last_owner: Owner,
+    random: Rng,
+}
+
+impl Context {
+    pub fn new(client: ClientId, mut random: Rng) -> Self {
+        let serial = random.u64(..);
+        Self {
+            now: Moment::PAST,
+            effects: Effects::default(),
+            last_owner: Owner { client, serial },
+            random,
+        }
+    }
+
+    pub fn new_owner(&mut self) -> Owner {
+        self.last_owner.serial = self.last_owner.serial.wrapping_add(1);
+        self.last_owner
+    }
+
+    /// Counts a failure, and returns the pause before the retry. The first may be only a stale
+    /// connection, so it has none.
+    pub fn retry_pause(&mut self, failures: &mut u32) -> Duration {
+        let pause = RETRIES.pause(*failures, &mut self.random);
+        *failures = failures.saturating_add(1);
+        pause
+    }
+
+    pub fn send(&mut self, key: &Arc<str>, owner: Owner, operation: Operation) {
+        self.effects.requests.push(Request {
+            key: Arc::clone(key),
+            owner,
+            operation,
+        });
+    }
+
+    pub fn tell(&mut self, waiter: &Arc<Waiter>, change: impl FnOnce(&mut Status)) {
+        change(&mut waiter.status());
+        self.effects.woken.push(Arc::clone(waiter));
+    }
+
+    pub fn decide(&mut self, waiter: &Arc<Waiter>, outcome: Outcome) {
+        self.tell(waiter, |status| status.outcome = Some(outcome));
+    }
+
+    pub fn log(&mut self, waiter: &Arc<Waiter>, event: LogEvent) {
+        self.effects.logs.push((Arc::clone(waiter), event));
+    }
+}

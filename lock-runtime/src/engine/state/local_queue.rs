@@ -1,0 +1,60 @@
+//! The callers in this process that wait for one key, in order of arrival.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::effects::Context;
+use super::{Outcome, Waiter};
+use crate::clock::Moment;
+
+/// Finding overdue waiters means looking at them all. So a long queue is looked at later, by this
+/// much for each hundred, and the work for each second does not grow with its length.
+const LATENESS: Duration = Duration::from_micros(100);
+
+#[derive(Default)]
+pub(super) struct LocalQueue {
+    waiters: VecDeque<Arc<Waiter>>,
+    /// When to look for overdue waiters. It is early if the one that set it has left.
+    due: Moment,
+}
+
+impl LocalQueue {
+    pub fn first(&self) -> Option<&Waiter> {
+        self.waiters.front().map(|waiter| &**waiter)
+    }
+
+    pub fn due(&self) -> Moment {
+        self.first().map_or(Moment::NEVER, |_| self.due)
+    }
+
+    pub fn push(&mut self, waiter: Arc<Waiter>) {
+        self.due = self.due().min(waiter.intent.wait_until);
+        self.waiters.push_back(waiter);
+    }
+
+    pub fn pop_if(&mut self, test: impl FnOnce(&Waiter) -> bool) -> Option<Arc<Waiter>> {
+        self.waiters.pop_front_if(|first| test(first))
+    }
+
+    pub fn remove(&mut self, waiter: &Arc<Waiter>) {
+        if let Some(place) = self.waiters.iter().position(|w| Arc::ptr_eq(w, waiter)) {
+            self.waiters.remove(place);
+        }
+    }
+
+    /// Takes out each waiter for which `outcome` has one.
+    pub fn dismiss(&mut self, outcome: impl Fn(&Waiter) -> Option<Outcome>, cx: &mut Context) {
+        let mut due = Moment::NEVER;
+        self.waiters.retain(|waiter| {
+            let Some(outcome) = outcome(waiter) else {
+                due = due.min(waiter.intent.wait_until);
+                return true;
+            };
+            cx.decide(waiter, outcome);
+            false
+        });
+        let hundreds = u32::try_from(self.waiters.len() / 100).unwrap_or(u32::MAX);
+        self.due = due + LATENESS * hundreds;
+    }
+}

@@ -1,0 +1,228 @@
+//! The state machine: every key that this process holds or awaits in one store, and its timer.
+//!
+//! It knows no store, logs nothing and reads no clock. It takes an [`Event`] and the time, and
+//! returns [`Effects`], so the simulation can play any order of events against it.
+
+mod effects;
+mod grant;
+mod key;
+mod local_queue;
+mod pending;
+#[cfg(test)]
+mod simulation;
+mod terms;
+mod waiter;
+
+use std::collections::BTreeSet;
+use std::mem;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use hashbrown::HashMap;
+
+use self::effects::{Context, Effects};
+use self::key::KeyState;
+pub(crate) use self::terms::{RenewalPolicy, Terms};
+pub(crate) use self::waiter::{Intent, Outcome, PICKUP_TIME, Stage, Status, Waiter};
+use crate::clock::Moment;
+use crate::error::ErrorKind;
+use crate::store::{Answer, ClientId, Operation, Request, Signal, StoreError};
+
+/// The most timers that one tick serves, so that callers do not wait long for the mutex.
+const TIMERS_PER_TICK: usize = 512;
+/// Room for so few keys is not worth giving back.
+const FEW_KEYS: usize = 1024;
+
+pub(crate) enum Event<'a> {
+    /// Callers ask for their keys. Each must `Leave` later, whatever its outcome.
+    Enter(&'a [Arc<Waiter>]),
+    /// Callers stop waiting, or release.
+    Leave(&'a [Arc<Waiter>]),
+    /// Sets the end of holds that were [`RenewalPolicy::Provisional`].
+    Limit(&'a [Arc<Waiter>], Moment),
+    /// The store's answer to each request, and when they were sent.
+    Answered(&'a [Request], &'a [Answer], Moment),
+    /// These have had no answer for a while. One may still come.
+    Stalled(&'a [Request]),
+    /// These were dropped before sending, as [`State::wants`] allowed.
+    Unsent(&'a [Request]),
+    Signal(&'a Signal),
+    /// The time of [`State::due`] has come.
+    Tick,
+    /// Shutdown turns callers away, except those that a holder's body waits for.
+    Close,
+    /// Shutdown turns everyone away, ends renewal, and tells bodies to stop.
+    Stop,
+    /// No request will be sent or answered any more.
+    DriverDied,
+}
+
+pub(crate) struct State {
+    keys: HashMap<Arc<str>, Box<KeyState>>,
+    /// One for each key, no later than the key is due. An early one only costs a look.
+    timers: BTreeSet<(Moment, Arc<str>)>,
+    admission: Admission,
+    cx: Context,
+}
+
+/// Who may still wait for a lock.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Admission {
+    All,
+    NestedCalls,
+    Closed,
+    Failed,
+}
+
+impl State {
+    pub fn new(client: ClientId, random: Rng) -> Self {
+        Self {
+            keys: HashMap::new(),
+            timers: BTreeSet::new(),
+            admission: Admission::All,
+            cx: Context::new(client, random),
+        }
+    }
+
+    pub fn handle(&mut self, event: Event<'_>, now: Moment) -> Effects {
+        // Threads read the clock before they take the mutex, so their times can be out of order.
+        self.cx.now = self.cx.now.max(now);
+        match event {
+            Event::Enter(waiters) => waiters.iter().for_each(|waiter| self.enter(waiter)),
+            Event::Leave(waiters) => waiters.iter().for_each(|waiter| self.leave(waiter)),
+            Event::Limit(waiters, limit) => waiters.iter().for_each(|waiter| {
+                self.update(&waiter.key, |key, cx| key.limit(waiter, limit, cx));
+            }),
+            Event::Answered(requests, answers, sent) => {
+                for (request, answer) in requests.iter().zip(answers) {
+                    let answer = answer.clone();
+                    self.update(&request.key, |k, cx| k.answered(request, answer, sent, cx));
+                }
+            }
+            Event::Stalled(requests) => requests.iter().for_each(|request| {
+                self.update(&request.key, |key, cx| key.stalled(request, cx));
+            }),
+            Event::Unsent(requests) => requests.iter().for_each(|request| {
+                self.update(&request.key, |key, _| key.acquire_unsent());
+            }),
+            Event::Signal(Signal::Wake(key)) => self.update(key, |key, _| key.ask_again()),
+            Event::Signal(Signal::Reconnected) => self.update_all(|key, _| key.reconnected()),
+            Event::Tick => self.tick(),
+            Event::Close => self.restrict(Admission::NestedCalls),
+            Event::Stop => {
+                self.restrict(Admission::Closed);
+                self.update_all(KeyState::stop_holders);
+            }
+            Event::DriverDied => {
+                self.restrict(Admission::Failed);
+                self.update_all(KeyState::abandon);
+            }
+        }
+        mem::take(&mut self.cx.effects)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.keys.is_empty()
+    }
+
+    /// When the next [`Event::Tick`] is needed.
+    pub fn due(&self) -> Moment {
+        self.timers.first().map_or(Moment::NEVER, |&(due, _)| due)
+    }
+
+    /// Whether anyone in this process holds or awaits the key.
+    pub fn knows(&self, key: &str) -> bool {
+        self.keys.contains_key(key)
+    }
+
+    /// False for an acquire whose callers have all left. An outage can queue up many of those.
+    pub fn wants(&self, request: &Request) -> bool {
+        let has_waiters = || self.keys.get(&request.key).is_some_and(|k| k.has_waiters());
+        !matches!(request.operation, Operation::Acquire(_)) || has_waiters()
+    }
+
+    /// Whether the store is about to be told something, or a holder passes the test.
+    pub fn is_active(&self, is_awaited: fn(&Waiter) -> bool) -> bool {
+        self.keys.values().any(|key| key.is_active(is_awaited))
+    }
+
+    /// When the last lock delay is over, of those that end before their leases.
+    pub fn last_delay(&self) -> Option<Moment> {
+        self.keys.values().filter_map(|key| key.last_delay()).max()
+    }
+
+    fn enter(&mut self, waiter: &Arc<Waiter>) {
+        if let Some(refusal) = self.admission.refusal(waiter) {
+            return self.cx.decide(waiter, Outcome::Refused(refusal));
+        }
+        let key = self.keys.entry(Arc::clone(&waiter.key));
+        key.or_insert_with_key(|key| Box::new(KeyState::new(Arc::clone(key))));
+        self.update(&waiter.key, |key, cx| key.enter(waiter, cx));
+    }
+
+    fn leave(&mut self, waiter: &Arc<Waiter>) {
+        let mut awaits_store = false;
+        self.update(&waiter.key, |key, cx| awaits_store = key.leave(waiter, cx));
+        self.cx.tell(waiter, |status| {
+            status.deadline = Moment::PAST;
+            if !awaits_store {
+                status.release = Some(Ok(()));
+            }
+        });
+    }
+
+    fn tick(&mut self) {
+        for _ in 0..TIMERS_PER_TICK {
+            if self.due() <= self.cx.now
+                && let Some((_, key)) = self.timers.pop_first()
+            {
+                self.update(&key, |key, _| key.timer = Moment::NEVER);
+            } else {
+                break;
+            }
+        }
+    }
+
+    fn restrict(&mut self, admission: Admission) {
+        let admission = self.admission.max(admission);
+        self.admission = admission;
+        self.update_all(|key, cx| key.turn_away(|waiter| admission.refusal(waiter), cx));
+    }
+
+    fn update_all(&mut self, change: impl Fn(&mut KeyState, &mut Context)) {
+        for key in self.keys.keys().cloned().collect::<Vec<_>>() {
+            self.update(&key, &change);
+        }
+    }
+
+    /// Changes a key's state, if it has one, and then does whatever has become due.
+    fn update(&mut self, key: &str, change: impl FnOnce(&mut KeyState, &mut Context)) {
+        let Some(state) = self.keys.get_mut(key) else {
+            return;
+        };
+        change(state, &mut self.cx);
+        let due = state.advance(&mut self.cx);
+        if state.is_empty() {
+            self.timers.remove(&(state.timer, Arc::clone(&state.key)));
+            self.keys.remove(key);
+            if self.keys.capacity() > FEW_KEYS.max(8 * self.keys.len()) {
+                self.keys.shrink_to(2 * self.keys.len());
+            }
+        } else if due < state.timer {
+            let before = mem::replace(&mut state.timer, due);
+            self.timers.remove(&(before, Arc::clone(&state.key)));
+            self.timers.insert((due, Arc::clone(&state.key)));
+        }
+    }
+}
+
+impl Admission {
+    fn refusal(self, waiter: &Waiter) -> Option<ErrorKind> {
+        match self {
+            Self::All => None,
+            Self::NestedCalls if waiter.intent.is_nested => None,
+            Self::NestedCalls | Self::Closed => Some(ErrorKind::Closed),
+            Self::Failed => Some(ErrorKind::Store(StoreError::panicked())),
+        }
+    }
+}
