@@ -18,11 +18,14 @@ static long long suspended_millis(void) {
 int clock_gettime(clockid_t clock, struct timespec *time) {
     int (*real)(clockid_t, struct timespec *) = dlsym(RTLD_NEXT, "clock_gettime");
     if (clock != CLOCK_MONOTONIC) return real(clock, time);
-    /* Read first: a freeze between the two must not make the clock go back. */
-    long long hidden = suspended_millis() * 1000000;
-    int outcome = real(clock, time);
-    long long nanos = time->tv_sec * 1000000000LL + time->tv_nsec - hidden;
+    long long hidden;
+    /* A freeze between the readings would make the clock jump. */
+    do {
+        hidden = suspended_millis();
+        if (real(clock, time) != 0) return -1;
+    } while (hidden != suspended_millis());
+    long long nanos = time->tv_sec * 1000000000LL + time->tv_nsec - hidden * 1000000;
     time->tv_sec = nanos / 1000000000;
     time->tv_nsec = nanos % 1000000000;
-    return outcome;
+    return 0;
 }

@@ -187,7 +187,7 @@ pub async fn a_caller_does_not_inherit_the_long_lease_of_one_cancelled_in_mid_ac
     let (locks, proxy) = site.proxied().await;
     let other = site.client().await;
     hold(locks.lock("warm")).await.release().await.unwrap();
-    proxy.inject(Fault::Stall(Direction::Replies));
+    proxy.inject(Fault::Stall(Replies));
     let mut long = Box::pin(locks.lock("key").ttl(LONG).acquire());
     assert!(futures_util::poll!(&mut long).is_pending());
     tokio::time::sleep(ms(100)).await;
@@ -195,9 +195,11 @@ pub async fn a_caller_does_not_inherit_the_long_lease_of_one_cancelled_in_mid_ac
     let mut short = Box::pin(locks.lock("key").ttl(SHORT).acquire());
     assert!(futures_util::poll!(&mut short).is_pending());
     proxy.heal();
-    let _short = soon("the second is granted", short).await.unwrap();
+    let _short = lock_tests::soon("the second is granted", short)
+        .await
+        .unwrap();
     // Nothing more is heard of it, as if it had been killed.
-    proxy.inject(Fault::Stall(Direction::Requests));
+    proxy.inject(Fault::Stall(Requests));
     hold_within(site.deployment().outlives_process(SHORT), other.lock("key"))
         .await
         .release()
