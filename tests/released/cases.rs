@@ -1,7 +1,7 @@
-//! What must hold between the two versions. Each case runs in both orders: `first` is the version
+//! What must hold between the two versions. Most cases run in both orders: `first` is the version
 //! that meets the empty store, and `second` the one that finds what it left.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::client::Mode::{AtLeast, Exclusive, Permits, Shared};
 use crate::client::{Entry, Reply, Request, TTL};
@@ -93,4 +93,17 @@ pub fn a_commit_fences_the_other_versions_stale_holder(site: &Site, versions: [V
         holder.release("key");
         assert_eq!(stale.fenced_update("key"), Reply::Fenced, "turn {count}");
     }
+}
+
+pub fn a_lock_delay_keeps_the_released_client_out(site: &Site) {
+    let [released, current] =
+        [Version::Released, Version::Current].map(|version| site.connect(version));
+    let start = Instant::now();
+    assert_eq!(current.ask(Request::Cancel("key".into())), Reply::Done);
+    released.acquire("key", Exclusive);
+    assert!(
+        start.elapsed() >= Duration::from_secs(3),
+        "{:?}",
+        start.elapsed()
+    );
 }

@@ -53,6 +53,7 @@ pub enum Reply {
     Done,
     Granted { token: i64 },
     Busy,
+    StoreFailed,
     Committed { count: i64 },
     Fenced,
     Appended { entries: usize },
@@ -144,6 +145,7 @@ impl Session {
         };
         let guard = match request.acquire().await {
             Err(LockError::Busy { .. }) => return Ok(Reply::Busy),
+            Err(LockError::Backend { .. }) => return Ok(Reply::StoreFailed),
             guard => guard?,
         };
         let token = guard.token();

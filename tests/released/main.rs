@@ -2,6 +2,7 @@
 
 mod cases;
 mod client;
+mod redis_loss;
 mod site;
 
 use std::sync::LazyLock;
@@ -26,6 +27,11 @@ macro_rules! on_every_store {
             use super::*;
 
             static SERVERS: LazyLock<Deployment> = LazyLock::new(|| Deployment::start(Kind::$kind));
+
+            #[test]
+            fn a_lock_delay_keeps_the_released_client_out() {
+                cases::a_lock_delay_keeps_the_released_client_out(&Site::new(&SERVERS));
+            }
 
             $(mod $case {
                 use super::*;

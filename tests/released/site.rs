@@ -27,7 +27,7 @@ pub enum Version {
 
 pub struct Site {
     store: String,
-    namespace: String,
+    pub namespace: String,
     /// For fenced updates: the store if it is a SQL database, and a SQLite file otherwise.
     database: String,
     pub folder: Folder,
