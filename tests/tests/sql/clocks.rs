@@ -1,20 +1,18 @@
 //! Only the database's clock counts.
 
-use std::process::Command;
 use std::time::{Duration, Instant, SystemTime};
 
 use lock_runtime::store::{Dialect, Mode};
-use lock_tests::run;
 
-use crate::fixture::{Bare, Db, HOUR, acquire, connect, is_busy, take, token};
+use crate::fixture::{
+    Bare, Db, HOUR, acquire, child_input, connect, is_busy, run_as_child, skewed, take, token,
+};
 
-/// Tells this test's own binary to play the client with the wrong clock: a URL and the true time.
-const ROLE: &str = "LOCK_TESTS_SKEWED_CLIENT";
 const LEASE: Duration = Duration::from_secs(2);
 
 #[tokio::test]
 async fn a_wrong_clock_or_time_zone_changes_no_lease() {
-    if let Ok(role) = std::env::var(ROLE) {
+    if let Some(role) = child_input() {
         return skewed_client(&role).await;
     }
     for db in [Db::postgres(), Db::mysql()] {
@@ -33,16 +31,7 @@ async fn a_wrong_clock_or_time_zone_changes_no_lease() {
             );
             let started = Instant::now();
             token(holder.ask("ending", acquire(Mode::Exclusive, LEASE)).await);
-            let output = run(Command::new("faketime")
-                .args(["-f", skew])
-                .arg(std::env::current_exe().unwrap())
-                .args([
-                    "--exact",
-                    "clocks::a_wrong_clock_or_time_zone_changes_no_lease",
-                ])
-                .env("FAKETIME_DONT_FAKE_MONOTONIC", "1")
-                .env(ROLE, format!("{} {theirs}", unix_time())));
-            assert!(output.contains("1 passed"), "{output}");
+            run_as_child(&mut skewed(skew), &format!("{} {theirs}", unix_time()));
             assert!(started.elapsed() >= LEASE);
             db.sql("DELETE FROM lock_leases").await;
         }

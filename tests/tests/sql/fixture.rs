@@ -1,5 +1,6 @@
 //! An empty database of any kind, and two ways to use it: as a user does, and request by request.
 
+use std::process::Command;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use lock_runtime::store::{
     Acquire, Client, Dialect, IfBusy, Mode, Operation, Owner, Reply, Request, Store, StoreError,
 };
 use lock_runtime::{LockError, Locks};
-use lock_tests::{Folder, MySql, PgBouncer, Postgres, Server, Settings};
+use lock_tests::{Folder, MySql, PgBouncer, Postgres, Server, Settings, run};
 use sqlx::{AssertSqlSafe, Connection, Row, SqliteConnection};
 
 pub const HOUR: Duration = Duration::from_secs(3600);
@@ -190,6 +191,34 @@ pub async fn is_busy(locks: &Locks, key: &str) -> bool {
         Err(LockError::Busy { .. }) => true,
         Err(error) => panic!("{error}"),
     }
+}
+
+const CHILD_INPUT: &str = "LOCK_TESTS_CHILD_INPUT";
+
+/// Runs the calling test again in a process of its own, and returns what that printed. `launcher`
+/// is a program that runs its arguments, such as `env`. The child finds `input` in [`child_input`].
+pub fn run_as_child(launcher: &mut Command, input: &str) -> String {
+    let thread = std::thread::current();
+    let output = run(launcher
+        .arg(std::env::current_exe().unwrap())
+        .args(["--nocapture", "--exact", thread.name().unwrap()])
+        .env(CHILD_INPUT, input));
+    assert!(output.contains("1 passed"), "{output}");
+    output
+}
+
+/// `None` in the test's first process.
+pub fn child_input() -> Option<String> {
+    std::env::var(CHILD_INPUT).ok()
+}
+
+/// A launcher that moves the wall clock by `skew`, such as `+3m`.
+pub fn skewed(skew: &str) -> Command {
+    let mut launcher = Command::new("faketime");
+    launcher
+        .args(["-f", skew])
+        .env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+    launcher
 }
 
 /// A store without the runtime, so nothing renews, releases or retries.

@@ -1,15 +1,45 @@
 //! TLS with a private CA.
 
-use lock_runtime::LockError;
-use lock_tests::{Authority, MySql, Postgres, Settings};
+use std::process::Command;
 
-use crate::fixture::{Db, connect, take};
+use lock_runtime::LockError;
+use lock_runtime::store::{Mode, Reply, Wakeup};
+use lock_tests::{Authority, MySql, Postgres, Settings, eventually};
+
+use crate::fixture::{Bare, Db, HOUR, acquire, child_input, connect, run_as_child, take};
 
 #[tokio::test]
 async fn postgres_is_verified_against_the_named_ca() {
     let authority = Authority::for_names("IP:127.0.0.1");
     let db = Db::on_postgres(Postgres::with(Settings::new().tls(&authority)).into());
     is_verified(&db, &authority, "sslrootcert", "sslmode=require").await;
+
+    // A password's login, and the connection that listens, go through the same check.
+    let role = db.role("secret").await;
+    db.sql(&db.grants(&role)).await;
+    let url = format!(
+        "{}?sslrootcert={}",
+        db.url_as(&role, "secret"),
+        authority.ca_file()
+    );
+    let (holder, waiter) = (Bare::open(&url).await, Bare::open(&url).await);
+    let ask = acquire(Mode::Exclusive, HOUR);
+    holder.ask("key", ask).await;
+    eventually("the waiter listens", async || {
+        matches!(
+            waiter.ask("key", ask).await,
+            Reply::Busy {
+                wakeup: Wakeup::Pushed,
+                ..
+            }
+        )
+    })
+    .await;
+    let plain = format!(
+        "SELECT count(*) FROM pg_stat_ssl JOIN pg_stat_activity USING (pid)
+         WHERE usename = '{role}' AND NOT ssl"
+    );
+    assert_eq!(db.number(&plain).await, 0);
 
     let unchecked = connect(&format!("{}?channel_binding=require", db.url)).await;
     assert!(unchecked.unwrap_err().to_string().contains("certificate"));
@@ -76,13 +106,60 @@ async fn is_verified(db: &Db, authority: &Authority, ca: &str, require: &str) {
 }
 
 #[tokio::test]
+async fn a_pinned_ca_is_the_only_one_trusted() {
+    if let Some(input) = child_input() {
+        let (trusted, pinned) = input.split_once(' ').unwrap();
+        take(&connect(trusted).await.unwrap(), "key").await;
+        let error = connect(pinned).await.unwrap_err().to_string();
+        return assert!(
+            error.contains("UnknownIssuer") || error.contains("BadSignature"),
+            "{error}"
+        );
+    }
+    // The server's certificate is from a CA that the child's system trusts.
+    let (public, private) = (Authority::new(), Authority::new());
+    let settings = Settings::new().tls(&public);
+    let postgres = Db::on_postgres(Postgres::with(settings.clone()).into());
+    let mysql = Db::on_mysql(MySql::with(settings).into());
+    let (right, wrong) = (public.ca_file(), private.ca_file());
+    let with_system_roots = || {
+        let mut launcher = Command::new("env");
+        launcher.env("SSL_CERT_FILE", &right);
+        launcher
+    };
+    for url in [&postgres.url, &mysql.url] {
+        for mode in ["verify-ca", "verify-full"] {
+            let pinned = format!("{url}?sslmode={mode}&sslrootcert={wrong}");
+            let input = format!("{url}?sslmode=verify-full {pinned}");
+            run_as_child(&mut with_system_roots(), &input);
+        }
+    }
+    let url = &postgres.url;
+    let mut launcher = with_system_roots();
+    launcher.envs([("PGSSLROOTCERT", &*wrong), ("PGSSLMODE", "verify-ca")]);
+    run_as_child(&mut launcher, &format!("{url}?sslrootcert={right} {url}"));
+}
+
+#[tokio::test]
 async fn required_tls_does_not_fall_back_to_plain_text() {
-    let db = Db::postgres();
-    let error = connect(&format!("{}?sslmode=require", db.url))
-        .await
-        .unwrap_err();
-    assert!(
-        error.to_string().contains("does not support TLS"),
-        "{error}"
+    let pinned = Authority::new();
+    let mysql = MySql::with(
+        Settings::new()
+            .set("loose_ssl", "OFF")
+            .set("loose_tls_version", "''"),
     );
+    for db in [Db::postgres(), Db::on_mysql(mysql.into())] {
+        for parameter in [
+            "sslmode=require".to_owned(),
+            format!("sslrootcert={}", pinned.ca_file()),
+        ] {
+            let error = connect(&format!("{}?{parameter}", db.url))
+                .await
+                .unwrap_err();
+            assert!(
+                error.to_string().contains("does not support TLS"),
+                "{error}"
+            );
+        }
+    }
 }

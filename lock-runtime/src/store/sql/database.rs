@@ -3,7 +3,7 @@
 use sqlx::error::DatabaseError;
 use sqlx::{ColumnIndex, Decode};
 
-use super::round::{Round, Version, Written};
+use super::transaction::{LeaseTransaction, Version, Written};
 use crate::store::schema::Tables;
 use crate::store::{Dialect, StoreError, StoreUrl, Wakeup, async_trait};
 
@@ -11,50 +11,61 @@ use crate::store::{Dialect, StoreError, StoreUrl, Wakeup, async_trait};
 #[async_trait]
 pub(super) trait Database: Send + Sync + 'static {
     /// One connection, set up for the statements below.
-    type Link: Send + 'static;
+    type Connection: Send + 'static;
 
     /// How many connections may be in use at once.
     const CONNECTIONS: usize;
 
-    /// Whether it delivers [`Round::wakes`].
+    /// Whether it delivers [`LeaseTransaction::wakes`].
     const WAKES: bool = false;
 
-    /// Whether a delete or a fold never waits for a row that another transaction has locked.
-    const TIDIES_WITHOUT_WAITING: bool = true;
-
-    /// An expression for the database's time, in microseconds since 1970.
-    const NOW: &str;
+    /// Whether a delete or a compaction never waits for a row that another transaction has locked.
+    const CLEANS_UP_WITHOUT_WAITING: bool = true;
 
     fn tables(&self) -> &Tables;
+
+    /// An expression for the database's time, in microseconds since 1970.
+    fn now(&self) -> String;
+
+    /// An expression for the token counter's value, which is 0 before its first use.
+    fn counter(&self) -> String;
 
     /// An expression for these bytes.
     fn bytes(bytes: &[u8]) -> String {
         format!("x'{}'", hex::encode(bytes))
     }
 
-    fn classify(error: &dyn DatabaseError) -> Fault;
+    fn classify(error: &dyn DatabaseError) -> SqlErrorKind;
 
-    async fn connect(&self) -> sqlx::Result<Self::Link>;
+    async fn connect(&self) -> sqlx::Result<Self::Connection>;
 
-    async fn close(link: Self::Link) -> sqlx::Result<()>;
+    async fn close(connection: Self::Connection) -> sqlx::Result<()>;
 
-    /// Runs statements without parameters, and reads any rows as [`Row`]s.
-    async fn query(&self, link: &mut Self::Link, sql: &str) -> sqlx::Result<Vec<Row>>;
+    /// Runs statements without parameters, and reads any rows as [`LeaseRow`]s.
+    async fn query(
+        &self,
+        connection: &mut Self::Connection,
+        sql: &str,
+    ) -> sqlx::Result<Vec<LeaseRow>>;
 
-    /// Fails with [`unsafe_setup`] if the tables cannot keep locks safely. It runs on connecting,
+    /// Fails with [`Refusal::Unsafe`] if the tables cannot keep locks safely. It runs on connecting,
     /// and before each sweep.
-    async fn check(&self, link: &mut Self::Link) -> sqlx::Result<()>;
+    async fn check(&self, connection: &mut Self::Connection) -> sqlx::Result<()>;
 
     /// Puts the rights on the tables in order. It runs once, on connecting.
-    async fn secure(&self, _link: &mut Self::Link) -> sqlx::Result<()> {
+    async fn secure(&self, _connection: &mut Self::Connection) -> sqlx::Result<()> {
         Ok(())
     }
 
-    /// Carries out a round as one transaction.
-    async fn write(&self, link: &mut Self::Link, round: &Round) -> sqlx::Result<Written>;
+    /// Carries out the writes and commits them.
+    async fn write(
+        &self,
+        connection: &mut Self::Connection,
+        transaction: &LeaseTransaction,
+    ) -> sqlx::Result<Written>;
 
-    /// Ends what a [`Fault::Conflict`] or a [`Fault::Blocked`] left of a transaction.
-    async fn roll_back(&self, _link: &mut Self::Link) -> sqlx::Result<()> {
+    /// Ends what a [`SqlErrorKind::Conflict`] or a [`SqlErrorKind::Blocked`] left of a transaction.
+    async fn roll_back(&self, _connection: &mut Self::Connection) -> sqlx::Result<()> {
         Ok(())
     }
 
@@ -63,80 +74,100 @@ pub(super) trait Database: Send + Sync + 'static {
         Wakeup::Polled
     }
 
-    /// Says that this client has a waiter.
+    /// Called when this client has a waiter, so that the database can start listening for wake-ups.
     fn expect_wakeups(&self) {}
 }
 
 /// What an error means for the store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Fault {
+pub(super) enum SqlErrorKind {
     /// The transaction lost to another one and did nothing. It can be sent again.
     Conflict,
     /// It waited too long for another transaction's row lock, and did nothing.
     #[allow(dead_code, reason = "SQLite has no row locks")]
     Blocked,
     MissingTable,
-    /// See [`unsafe_setup`].
+    /// See [`Refusal::Unsafe`].
     Unsafe,
+    /// See [`Refusal::Replaced`].
+    Replaced,
     Refused,
     Unavailable,
 }
 
-/// A [`Fault`] with its cause.
+/// A [`SqlErrorKind`] with its cause.
 #[derive(Debug)]
-pub(super) struct Failure {
-    pub fault: Fault,
+pub(super) struct SqlError {
+    pub kind: SqlErrorKind,
     pub message: String,
 }
 
-impl Failure {
+impl SqlError {
     pub fn of<D: Database>(error: sqlx::Error) -> Self {
-        let fault = match &error {
+        let kind = match &error {
             sqlx::Error::Database(error) => D::classify(&**error),
-            sqlx::Error::Configuration(cause) if cause.is::<UnsafeSetup>() => Fault::Unsafe,
-            sqlx::Error::Configuration(_) | sqlx::Error::Tls(_) => Fault::Refused,
+            sqlx::Error::Configuration(cause) => match cause.downcast_ref() {
+                Some(Refusal::Unsafe(_)) => SqlErrorKind::Unsafe,
+                Some(Refusal::Replaced(_)) => SqlErrorKind::Replaced,
+                None => SqlErrorKind::Refused,
+            },
+            sqlx::Error::Tls(_) => SqlErrorKind::Refused,
             // This is how a certificate that fails its check arrives.
             sqlx::Error::Io(error) if error.kind() == std::io::ErrorKind::InvalidData => {
-                Fault::Refused
+                SqlErrorKind::Refused
             }
-            _ => Fault::Unavailable,
+            _ => SqlErrorKind::Unavailable,
         };
         let message = match error {
             sqlx::Error::Database(error) => error.message().to_owned(),
             sqlx::Error::Configuration(cause) => cause.to_string(),
             error => error.to_string(),
         };
-        Self { fault, message }
+        Self { kind, message }
     }
 }
 
-impl From<Failure> for StoreError {
-    fn from(Failure { fault, message }: Failure) -> Self {
-        match fault {
-            Fault::MissingTable | Fault::Unsafe | Fault::Refused => Self::refused(message),
-            Fault::Conflict | Fault::Blocked | Fault::Unavailable => Self::unavailable(message),
+impl From<SqlError> for StoreError {
+    fn from(SqlError { kind, message }: SqlError) -> Self {
+        match kind {
+            SqlErrorKind::MissingTable
+            | SqlErrorKind::Unsafe
+            | SqlErrorKind::Replaced
+            | SqlErrorKind::Refused => Self::refused(message),
+            SqlErrorKind::Conflict | SqlErrorKind::Blocked | SqlErrorKind::Unavailable => {
+                Self::unavailable(message)
+            }
         }
     }
 }
 
+/// Our own reasons not to use a database. Each message names the cause and the fix.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct UnsafeSetup(String);
+#[allow(dead_code, reason = "which stores are built depends on the features")]
+pub(super) enum Refusal {
+    /// The tables are set up in a way that could let two holders in.
+    #[error("{0}")]
+    Unsafe(String),
+    /// The database that this client joined is gone, and its holds with it.
+    #[error("{0}")]
+    Replaced(String),
+}
 
-/// The error for tables that could let two holders in. The message names the cause and the fix.
-pub(super) fn unsafe_setup(message: String) -> sqlx::Error {
-    sqlx::Error::config(UnsafeSetup(message))
+impl From<Refusal> for sqlx::Error {
+    fn from(refusal: Refusal) -> Self {
+        Self::config(refusal)
+    }
 }
 
 /// A row of the lease table, and the time at which it was read.
-pub(super) struct Row {
+pub(super) struct LeaseRow {
     pub key: Vec<u8>,
     pub version: Version,
     pub journal: String,
     pub now: i64,
 }
 
-impl Row {
+impl LeaseRow {
     pub fn read<R>(row: &R) -> sqlx::Result<Self>
     where
         R: sqlx::Row,
@@ -160,7 +191,7 @@ pub(super) fn table_name(url: &mut StoreUrl) -> String {
     table.unwrap_or_else(|| Dialect::DEFAULT_TABLE.to_owned())
 }
 
-/// What `write` makes of each item, with commas between.
+/// Formats each item with `write`, and joins them with commas.
 pub(super) fn list<T>(items: impl IntoIterator<Item = T>, write: impl Fn(T) -> String) -> String {
     let items: Vec<_> = items.into_iter().map(write).collect();
     items.join(",")

@@ -7,28 +7,33 @@
 //!    transaction and one round trip for a whole batch.
 //! 2. The client replays the journal through [`Queue`](super::Queue), which gives its answers.
 //!    Everyone replays the same text, so everyone agrees, and the grant rule has no copy in SQL.
-//! 3. Whoever finds a journal long folds the part that it saw into the entries that this comes to.
-//!    Whoever finds the queue empty deletes the row, unless it has been appended to since.
+//! 3. A client that reads a long journal compacts it: it replaces the requests that it read with
+//!    the resulting queue. One that finds the queue empty deletes the row, unless somebody has
+//!    appended to it since.
 //!
 //! An append has no condition, so no client has to win a race in order to queue, renew or release,
 //! however slow its link and however busy the key. Two short cuts save writes: a release that
 //! would empty the queue goes straight to the delete, and a waiter that polls only reads.
 
 mod batch;
-mod chores;
 mod database;
-mod job;
+mod deferred;
 mod journal;
-mod memo;
+mod key_group;
+mod loss;
 #[cfg(feature = "mysql")]
 pub(super) mod mysql;
 mod pool;
 #[cfg(feature = "postgres")]
 pub(super) mod postgres;
-mod round;
+mod row_cache;
 mod select;
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 mod server;
 #[cfg(feature = "sqlite")]
 pub(super) mod sqlite;
 mod store;
+mod sweep;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+mod tls;
+mod transaction;

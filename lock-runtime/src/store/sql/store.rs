@@ -1,4 +1,4 @@
-//! The store: starting it, listing, revoking, and sweeping up after dead owners.
+//! The store: its state, starting it, listing and revoking.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,40 +7,37 @@ use std::time::{Duration, SystemTime};
 
 use hashbrown::{HashMap, HashSet};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::Instant;
 
 use super::batch;
-use super::chores::Chores;
-use super::database::{Database, Failure, Fault, Row};
+use super::database::{Database, LeaseRow, SqlError, SqlErrorKind};
+use super::deferred::DeferredWrites;
 use super::journal::{self, Replay};
-use super::memo::Memo;
-use super::pool::{IDLE_LIMIT, Pool};
-use super::round::{Append, Delete, Fold, Round, Stakes, Version};
+use super::loss::LossPause;
+use super::pool::ConnectionPool;
+use super::row_cache::CachedRow;
 use super::select::PAGE;
-use crate::log;
+use super::transaction::{Append, Compaction, Durability, LeaseTransaction, Version};
 use crate::store::{
     Answer, Client, Holder, LockInfo, Mode, Request, STORE_TIMEOUT, Store, StoreError, async_trait,
     within,
 };
 
-/// The time between sweeps, in milliseconds. It varies, so that clients do not sweep in step.
-const SWEEP_EVERY: std::ops::Range<u64> = 4000..6000;
-
-/// Until when a start tries again, which leaves time to report the cause within the runtime's limit.
-const START_PATIENCE: Duration = Duration::from_secs(7);
+/// Less than the runtime's limit for connecting, so that the user gets the conflict as the cause.
+const RETRY_START_FOR: Duration = Duration::from_secs(7);
 
 pub(super) struct SqlStore<D: Database> {
-    pub pool: Pool<D>,
+    pub pool: ConnectionPool<D>,
     pub client: Client,
-    pub chores: Chores,
-    pub memos: Mutex<HashMap<Arc<str>, Memo>>,
-    /// The rows that were found locked. They stay out of batches until they are free or move on.
+    pub deferred: DeferredWrites,
+    pub row_cache: Mutex<HashMap<Arc<str>, CachedRow>>,
+    /// The rows that were found locked. They stay out of batches until they are free or their version changes.
     pub locked: Mutex<HashMap<Arc<str>, Version>>,
     /// Keys whose journals were unreadable. They are only read, since an append would keep the
     /// row from expiring.
     pub unreadable: Mutex<HashSet<Arc<str>>>,
-    /// Folds that only tell the sweep when a row ends. Without one, it ends with its longest lease.
-    folds: Mutex<BTreeMap<Arc<str>, Fold>>,
+    /// Compactions that wait for the next sweep. They only bring a row's `expires_at` forward.
+    pub compactions: Mutex<BTreeMap<Arc<str>, Compaction>>,
     /// Why nothing may be granted, if the last check found the tables unsafe.
     pub refusal: Mutex<Option<StoreError>>,
     /// Counts up from the client's id, which is random.
@@ -50,28 +47,22 @@ pub(super) struct SqlStore<D: Database> {
 /// Creates the tables if they are missing, and checks that the role may use them.
 pub(super) async fn start<D: Database>(
     database: D,
+    loss: LossPause,
     client: Client,
 ) -> Result<Arc<dyn Store>, StoreError> {
     let store = Arc::new(SqlStore {
-        pool: Pool::new(database),
+        pool: ConnectionPool::new(database, loss),
         versions: AtomicI64::new(client.id().0.cast_signed()),
         client,
-        chores: Chores::default(),
-        memos: Mutex::default(),
+        deferred: DeferredWrites::default(),
+        row_cache: Mutex::default(),
         locked: Mutex::default(),
         unreadable: Mutex::default(),
-        folds: Mutex::default(),
+        compactions: Mutex::default(),
         refusal: Mutex::default(),
     });
     store.prepare().await?;
-    let sweeper = store.clone();
-    tokio::spawn(async move {
-        tokio::select! {
-            () = sweeper.sweep_for_ever() => {}
-            () = sweeper.do_chores_until_closed() => {}
-        }
-        let _ = timeout(STORE_TIMEOUT, sweeper.pool.close_idle(Duration::ZERO)).await;
-    });
+    tokio::spawn(store.clone().maintain());
     Ok(store)
 }
 
@@ -80,14 +71,22 @@ impl<D: Database> SqlStore<D> {
         self.versions.fetch_add(1, Ordering::Relaxed)
     }
 
-    pub fn fold_later(&self, fold: Option<Fold>) {
-        if let Some(fold) = fold {
-            self.folds.lock().insert(fold.key.clone(), fold);
+    /// Why nothing may be granted now, if that is so.
+    pub fn grant_error(&self) -> Option<StoreError> {
+        let refusal = self.refusal.lock().clone();
+        refusal.or_else(|| self.pool.loss.error())
+    }
+
+    pub fn compact_later(&self, compaction: Option<Compaction>) {
+        if let Some(compaction) = compaction {
+            self.compactions
+                .lock()
+                .insert(compaction.key.clone(), compaction);
         }
     }
 
-    /// Asks which of the keys' rows another transaction is sitting on, and remembers it.
-    pub async fn find_locked(&self, keys: &[Arc<str>]) -> Result<HashSet<Arc<str>>, Failure> {
+    /// Finds the keys whose rows another transaction keeps locked, and remembers them.
+    pub async fn find_locked(&self, keys: &[Arc<str>]) -> Result<HashSet<Arc<str>>, SqlError> {
         let mut stuck = HashSet::new();
         if keys.is_empty() {
             return Ok(stuck);
@@ -96,7 +95,7 @@ impl<D: Database> SqlStore<D> {
         let mut locked = self.locked.lock();
         for key in keys {
             let earlier = locked.remove(key);
-            // A busy row can be locked at every look, but its version moves.
+            // A busy row can be locked each time we look, but it is not stuck if its version changes.
             if let Some(&version) = found.get(key.as_bytes())
                 && earlier.is_none_or(|earlier| earlier == version)
             {
@@ -107,23 +106,23 @@ impl<D: Database> SqlStore<D> {
         Ok(stuck)
     }
 
-    async fn prepare(&self) -> Result<(), Failure> {
+    async fn prepare(&self) -> Result<(), SqlError> {
         let started = Instant::now();
         loop {
             match self.probe().await {
                 // Clients that start together get in each other's way.
-                Err(Failure {
-                    fault: Fault::Conflict | Fault::Blocked,
+                Err(SqlError {
+                    kind: SqlErrorKind::Conflict | SqlErrorKind::Blocked,
                     ..
-                }) if started.elapsed() < START_PATIENCE => {}
+                }) if started.elapsed() < RETRY_START_FOR => {}
                 outcome => return outcome,
             }
         }
     }
 
-    async fn probe(&self) -> Result<(), Failure> {
+    async fn probe(&self) -> Result<(), SqlError> {
         match self.pool.check().await {
-            Err(failure) if failure.fault == Fault::MissingTable => {
+            Err(error) if error.kind == SqlErrorKind::MissingTable => {
                 self.create().await?;
                 self.pool.check().await?;
             }
@@ -131,27 +130,37 @@ impl<D: Database> SqlStore<D> {
         }
         // A revoke needs every right that a lock does, and harms no key that nobody holds.
         let key = format!("\0{}", self.client.id()).into();
-        self.append_revoke(&key, Stakes::Grant).await?;
+        self.append_revoke(&key, Durability::Grant).await?;
         self.pool.secure().await
     }
 
-    async fn create(&self) -> Result<(), Failure> {
+    async fn create(&self) -> Result<(), SqlError> {
         let tables = self.pool.database.tables();
         match self.pool.query(&tables.schema()).await {
-            Err(mut failure) if matches!(failure.fault, Fault::Refused | Fault::MissingTable) => {
-                failure.message = format!(
+            Err(mut error)
+                if matches!(
+                    error.kind,
+                    SqlErrorKind::Refused | SqlErrorKind::MissingTable
+                ) =>
+            {
+                error.message = format!(
                     "{} or {} is missing and cannot be created: {}; create them with the \
                      statements from `lockctl schema` or `Dialect::schema`, or name another place \
                      with `table=schema.name`",
-                    tables.leases, tables.tokens, failure.message
+                    tables.leases, tables.tokens, error.message
                 );
-                Err(failure)
+                Err(error)
             }
             outcome => outcome.map(drop),
         }
     }
 
-    async fn append_revoke(&self, key: &Arc<str>, stakes: Stakes) -> Result<usize, Failure> {
+    /// Returns how many holds it found.
+    async fn append_revoke(
+        &self,
+        key: &Arc<str>,
+        durability: Durability,
+    ) -> Result<usize, SqlError> {
         let version = self.next_version();
         let append = Append {
             key: key.clone(),
@@ -159,108 +168,27 @@ impl<D: Database> SqlStore<D> {
             span: 0,
             records: journal::REVOKE.to_owned(),
         };
-        let round = Round {
+        let transaction = LeaseTransaction {
             appends: vec![append],
-            stakes,
-            ..Round::default()
+            durability,
+            ..LeaseTransaction::default()
         };
-        let written = self.pool.write(&round).await?;
+        let written = self.pool.write(&transaction).await?;
         let row = written.appended.get(&version);
         let journal = row.map_or("", |row| &row.journal);
-        let replay = Replay::of(journal).map_err(|error| Failure {
-            fault: Fault::Refused,
+        let replay = Replay::of(journal).map_err(|error| SqlError {
+            kind: SqlErrorKind::Refused,
             message: error.to_string(),
         })?;
-        let mut next = Round::default();
-        self.fold_later(next.tidy(key, version, journal, &replay));
+        if let Some(stamp) = replay.stamp {
+            self.pool.loss.saw_committed(stamp.token);
+        }
+        let mut next = LeaseTransaction::default();
+        self.compact_later(next.clean_up(key, version, journal, &replay));
         if !next.is_empty() {
             self.pool.write(&next).await?;
         }
         Ok(replay.revoked)
-    }
-
-    async fn do_chores_until_closed(&self) {
-        loop {
-            let chores = tokio::select! {
-                biased;
-                chores = self.chores.next() => chores,
-                () = self.client.closed() => return,
-            };
-            if let Err(error) = in_time(self.pool.write(&chores)).await {
-                log::defer(move || tracing::debug!(%error, "could not tidy the lease table"));
-            }
-        }
-    }
-
-    async fn sweep_for_ever(&self) {
-        loop {
-            // Each page is committed, so a sweep that runs out of time has still made progress.
-            if let Err(error) = in_time(self.sweep()).await {
-                log::defer(move || tracing::debug!(%error, "could not sweep the lease table"));
-            }
-            sleep(Duration::from_millis(fastrand::u64(SWEEP_EVERY))).await;
-        }
-    }
-
-    async fn sweep(&self) -> Result<(), Failure> {
-        {
-            let mut memos = self.memos.lock();
-            memos.retain(|_, memo| !memo.is_over());
-            let room = 2 * memos.len().max(PAGE);
-            memos.shrink_to(room);
-        }
-        self.pool.close_idle(IDLE_LIMIT).await;
-        *self.refusal.lock() = match self.pool.check().await {
-            Ok(()) => None,
-            Err(failure) if failure.fault == Fault::Unsafe => Some(failure.into()),
-            Err(failure) => return Err(failure),
-        };
-        let unreadable: Vec<_> = self.unreadable.lock().iter().cloned().collect();
-        let rows = self.pool.rows(&unreadable).await?;
-        for key in unreadable
-            .iter()
-            .filter(|key| !rows.contains_key(key.as_bytes()))
-        {
-            self.unreadable.lock().remove(key);
-        }
-        let suspects: Vec<_> = self.locked.lock().keys().cloned().collect();
-        let mut locked = self.find_locked(&suspects).await?;
-        let folds = std::mem::take(&mut *self.folds.lock()).into_values();
-        let mut folds = folds
-            .filter(|fold| !locked.contains(&fold.key))
-            .collect::<Vec<_>>();
-        while !folds.is_empty() {
-            let page = folds.split_off(folds.len().saturating_sub(PAGE));
-            self.pool
-                .write(&Round {
-                    folds: page,
-                    ..Round::default()
-                })
-                .await?;
-        }
-        loop {
-            let expired = self.pool.expired().await?;
-            let deletes = expired.iter().map(|row| Delete {
-                key: String::from_utf8_lossy(&row.key).into(),
-                version: row.version,
-            });
-            let round = Round {
-                deletes: deletes.filter(|row| !locked.contains(&row.key)).collect(),
-                ..Round::default()
-            };
-            if round.is_empty() {
-                return Ok(());
-            }
-            match self.pool.write(&round).await {
-                Ok(written) if written.deleted.len() < PAGE / 2 => return Ok(()),
-                Ok(_) => {}
-                Err(failure) if failure.fault == Fault::Blocked => {
-                    let keys: Vec<_> = round.deletes.into_iter().map(|row| row.key).collect();
-                    locked.extend(self.find_locked(&keys).await?);
-                }
-                Err(failure) => return Err(failure),
-            }
-        }
     }
 }
 
@@ -275,7 +203,7 @@ impl<D: Database> Store for SqlStore<D> {
         let to = [prefix.as_bytes(), &[0xff]].concat();
         let (mut from, mut locks) = (prefix.as_bytes().to_vec(), Vec::new());
         loop {
-            let page = in_time(self.pool.page(&from, &to)).await?;
+            let page = with_timeout(self.pool.page(&from, &to)).await?;
             locks.extend(page.iter().filter_map(describe));
             match page.get(PAGE - 1) {
                 Some(last) => from = [&last.key[..], &[0]].concat(),
@@ -286,16 +214,16 @@ impl<D: Database> Store for SqlStore<D> {
 
     async fn revoke(&self, key: &str) -> Result<usize, StoreError> {
         let key = key.into();
-        let revoke = || self.append_revoke(&key, Stakes::Lease);
+        let revoke = || self.append_revoke(&key, Durability::Lease);
         match revoke().await {
-            // A rested connection may have been dead.
-            Err(failure) if failure.fault == Fault::Unavailable => Ok(revoke().await?),
+            // An idle connection may have died unnoticed.
+            Err(error) if error.kind == SqlErrorKind::Unavailable => Ok(revoke().await?),
             outcome => Ok(outcome?),
         }
     }
 }
 
-fn describe(row: &Row) -> Option<LockInfo> {
+fn describe(row: &LeaseRow) -> Option<LockInfo> {
     let key = String::from_utf8_lossy(&row.key);
     let now = Duration::from_micros(row.now.try_into().ok()?);
     let Ok(Replay { queue, .. }) = Replay::of(&row.journal) else {
@@ -319,6 +247,8 @@ fn describe(row: &Row) -> Option<LockInfo> {
     })
 }
 
-async fn in_time<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, StoreError> {
+pub(super) async fn with_timeout<T>(
+    work: impl Future<Output = Result<T, SqlError>>,
+) -> Result<T, StoreError> {
     Ok(within(STORE_TIMEOUT, work).await??)
 }

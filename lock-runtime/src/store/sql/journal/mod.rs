@@ -14,8 +14,8 @@
 //! revoke
 //! ```
 //!
-//! `waits` and `holds` are the entries that a fold left. An `@` line is the database's stamp for
-//! the records that follow it.
+//! `waits` and `holds` are the entries that a compaction left. An `@` line is the database's
+//! stamp for the records that follow it.
 //!
 //! What [`Queue::apply`] makes of a record is part of this format: two releases that replayed one
 //! journal differently could both grant its key. A change of that rule needs new words, which
@@ -70,6 +70,32 @@ pub(super) fn micros(time: Duration) -> i64 {
     i64::try_from(time.as_nanos().div_ceil(1000)).unwrap_or(i64::MAX)
 }
 
+/// Moves every time in a journal by `step` microseconds. Also returns the time of the latest stamp
+/// or grant, as it was before.
+#[cfg(feature = "sqlite")]
+pub(super) fn shift(journal: &str, step: i64) -> (String, i64) {
+    let mut latest_write = 0;
+    let shift_line = |line: &str| {
+        let (written, expires) = match line.split(' ').next() {
+            Some("holds") => (Some(5), Some(3)),
+            Some("waits") => (None, Some(3)),
+            _ => (line.starts_with('@').then_some(1), None),
+        };
+        let mut words: Vec<_> = line.split(' ').map(String::from).collect();
+        for place in [written, expires].into_iter().flatten() {
+            if let Some(Ok(time)) = words.get(place).map(|word| word.parse::<i64>()) {
+                words[place] = time.saturating_add(step).max(0).to_string();
+                if Some(place) == written {
+                    latest_write = latest_write.max(time);
+                }
+            }
+        }
+        words.join(" ")
+    };
+    let lines: Vec<_> = journal.split('\n').map(shift_line).collect();
+    (lines.join("\n"), latest_write)
+}
+
 /// Reads the label of an entry in [`Replay::queue`].
 pub(super) fn caller(label: &str) -> Option<Caller> {
     let mut words = Words(label);
@@ -88,19 +114,19 @@ pub(super) struct Stamp {
     pub time: Duration,
 }
 
-/// What a journal comes to. It displays as the shortest journal that comes to the same queue.
+/// The result of replaying a journal. It displays as the compacted journal, which has the same queue.
 #[derive(Debug, Default)]
 pub(super) struct Replay<'a> {
     pub queue: Queue<&'a str>,
-    /// That of the last append, unless this was folded.
+    /// The stamp of the last append. A journal that was just compacted has none.
     pub stamp: Option<Stamp>,
-    /// Whether the last append is all that there is.
+    /// Whether the last append created the row.
     pub is_new: bool,
     /// The answers to the last append's requests.
     pub replies: SmallVec<[Reply; 1]>,
     /// How many holds the last `revoke` found.
     pub revoked: usize,
-    /// How many records a fold would remove.
+    /// How many records a compaction would remove.
     pub records: usize,
 }
 
@@ -121,9 +147,9 @@ impl<'a> Replay<'a> {
 
     fn read(journal: &'a str) -> Option<Self> {
         let mut lines = journal.strip_suffix('\n')?.split('\n').peekable();
-        let folded = std::iter::from_fn(|| lines.next_if(|line| !line.starts_with('@')));
+        let compacted = std::iter::from_fn(|| lines.next_if(|line| !line.starts_with('@')));
         let mut replay = Self {
-            queue: folded.map(entry).collect::<Option<_>>()?,
+            queue: compacted.map(entry).collect::<Option<_>>()?,
             ..Self::default()
         };
         for line in lines {
@@ -220,7 +246,7 @@ fn entry(line: &str) -> Option<Entry<&str>> {
     })
 }
 
-/// A mode as it is stored, apart from how it is shown to people.
+/// A mode as it is stored. `Mode`'s own `Display` is for people, and may change.
 struct ModeWord(Mode);
 
 impl Display for ModeWord {

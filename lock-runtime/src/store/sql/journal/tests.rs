@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 
-/// Every kind of line, and every turn of the rule. Rows like this exist, so it must never change.
+/// Every kind of line, and every branch of the grant rule. Rows like this exist, so it must never change.
 const JOURNAL: &str = "\
 holds 0000000000000001000000000000000a s 9000000 7 1000000 0 renewable 11 host f
 waits 0000000000000002000000000000000a x 2100000 12 my%20host a::b
@@ -30,7 +30,7 @@ acquire 0000000000000005000000000000000a 2 1000000 0 queue 15 host h
 renew 0000000000000005000000000000000a 2000000
 ";
 
-const FOLDED: &str = "\
+const COMPACTED: &str = "\
 holds 0000000000000005000000000000000a 2 5999999 12 3999999 0 renewable 15 host h
 holds 0000000000000006000000000000000a 2 11500000 11 3500000 8000000 final 16 host h
 waits 0000000000000007000000000000000a 2 4500000 17 host h
@@ -40,17 +40,28 @@ waits 0000000000000008000000000000000a x 4000000 18 host h
 #[test]
 fn a_stored_journal_keeps_its_meaning() {
     let replay = Replay::of(JOURNAL).unwrap();
-    assert_eq!(replay.to_string(), FOLDED);
+    assert_eq!(replay.to_string(), COMPACTED);
     assert_eq!((replay.revoked, replay.replies.len()), (1, 3));
 }
 
 #[test]
-fn a_fold_between_any_two_appends_changes_nothing() {
+fn a_compaction_between_any_two_appends_changes_nothing() {
     for (place, _) in JOURNAL.match_indices('@') {
         let (seen, rest) = JOURNAL.split_at(place);
-        let folded = format!("{}{rest}", Replay::of(seen).unwrap());
-        assert_eq!(Replay::of(&folded).unwrap().to_string(), FOLDED);
+        let compacted = format!("{}{rest}", Replay::of(seen).unwrap());
+        assert_eq!(Replay::of(&compacted).unwrap().to_string(), COMPACTED);
     }
+}
+
+#[test]
+#[cfg(feature = "sqlite")]
+fn a_shift_moves_every_time_and_nothing_else() {
+    let (later, latest_write) = shift(JOURNAL, 5_000_000);
+    assert_eq!(latest_write, 3_999_999);
+    let compacted = Replay::of(&later).unwrap().to_string();
+    assert!(compacted.contains(" 2 16500000 11 8500000 8000000 final "));
+    assert_eq!(shift(&compacted, -5_000_000).0, COMPACTED);
+    assert_eq!(shift(&later, -5_000_000).0, JOURNAL);
 }
 
 #[test]
@@ -109,8 +120,8 @@ proptest! {
                 let epoch = std::time::SystemTime::UNIX_EPOCH;
                 let listed = replay.queue.describe("", epoch, Duration::ZERO, |label| caller(label));
                 prop_assert_eq!(listed.is_some(), replay.expires() > Some(Duration::ZERO));
-                let folded = replay.to_string();
-                prop_assert!(folded.is_empty() || Replay::of(&folded).is_ok());
+                let compacted = replay.to_string();
+                prop_assert!(compacted.is_empty() || Replay::of(&compacted).is_ok());
             }
         }
     }

@@ -1,47 +1,51 @@
-//! The script of a round, sent in one packet from `BEGIN` to `COMMIT`.
+//! The script of a transaction, sent in one packet from `BEGIN` to `COMMIT`.
 //!
-//! There are no sequences here. Each key belongs to one of a few counters, and a round that may
-//! grant first raises its keys' counters, which locks them until the commit. Its token is the sum
-//! of all counters. So the grants of a key draw their tokens one after another, whatever became
-//! of its row in between, and small rounds on other counters still commit side by side.
+//! **Tokens.** MySQL has no sequences, so each key belongs to one of a few counters, and a token is
+//! the sum of all of them. A transaction that may grant first raises its keys' counters, which locks
+//! them until the commit. So the grants of one key draw their tokens one after another, even if its
+//! row was deleted in between, while grants on other counters commit side by side.
 //!
 //! The sum also keeps up with the server's clock, so that tokens rise through a failover. A grant
-//! adds what is missing to its own counter. Grants that run side by side each add it, so the sum
-//! overshoots. A long way therefore goes to one extra counter instead, where they take turns.
+//! adds the gap to its own counter. Concurrent grants would each add it and overshoot, so a large
+//! gap goes to one extra counter instead, which they all lock.
 //!
-//! An error ends a script with its transaction open. The client rolls back at once, and in case it
-//! is frozen, the script has first told the server to hang up after a second's silence.
+//! **Errors.** An error ends a script with its transaction open, and the client rolls back at once.
+//! In case the client is frozen, the script first tells the server to hang up after a second's silence.
 //!
-//! `read_only` does not bind a privileged user, so each script checks it: before it writes, and
-//! again after its commit, since a server can be demoted at any moment.
+//! **Demotion.** `read_only` does not bind a privileged user, so each script checks it: before it
+//! writes, and again after its commit, since a server can be demoted at any moment.
 
 use std::collections::BTreeSet;
 
 use super::super::database::{Database, list};
-use super::super::round::{Round, Stakes};
-use super::{MySql, REST, WRITABLE};
+use super::super::transaction::{Durability, LeaseTransaction};
+use super::{IDLE_SECONDS, MySql, WRITABLE};
 
 /// How many counters the keys are spread over. Every release must use the same number.
 const SLOTS: u32 = 17;
 
-/// The counter that belongs to no key, and only makes up for time.
+/// The extra counter, which belongs to no key.
 const CLOCK_SLOT: u32 = SLOTS;
 
-/// The most microseconds that a key's counter makes up for. So the sum is never more than
-/// [`SLOTS`] times this ahead of the clock.
-const SHORT_WAY: u32 = 20_000;
+/// The largest gap, in microseconds, that a key's own counter closes. The sum can overshoot the
+/// clock by about [`SLOTS`] times this.
+const SMALL_GAP: u32 = 20_000;
 
 impl MySql {
-    pub(super) fn script(&self, round: &Round) -> String {
+    pub(super) fn script(&self, transaction: &LeaseTransaction) -> String {
         let leases = &self.tables.leases;
         let mut statements = Vec::new();
-        if round.stakes >= Stakes::Grant {
-            let slots: BTreeSet<_> = round.appends.iter().map(|row| slot(&row.key)).collect();
+        if transaction.durability >= Durability::Grant {
+            let slots: BTreeSet<_> = transaction
+                .appends
+                .iter()
+                .map(|row| slot(&row.key))
+                .collect();
             statements.push(self.raise(&slots));
         }
-        if !round.appends.is_empty() {
-            let keys = list(&round.appends, |row| bytes(&row.key));
-            let rows = list(&round.appends, |row| {
+        if !transaction.appends.is_empty() {
+            let keys = list(&transaction.appends, |row| bytes(&row.key));
+            let rows = list(&transaction.appends, |row| {
                 let (key, records) = (bytes(&row.key), bytes(&row.records));
                 format!(
                     "({key},{},@now+{},CONCAT(@stamp,{records}))",
@@ -54,21 +58,25 @@ impl MySql {
                 format!("SELECT version, journal FROM {leases} WHERE lock_key IN ({keys})"),
             ]);
         }
-        for fold in &round.folds {
-            let (key, seen, entries) = (bytes(&fold.key), bytes(&fold.seen), bytes(&fold.entries));
-            let (length, end) = (fold.seen.len(), fold.expires_at);
+        for compaction in &transaction.compactions {
+            let (key, seen, entries) = (
+                bytes(&compaction.key),
+                bytes(&compaction.seen),
+                bytes(&compaction.entries),
+            );
+            let (length, end) = (compaction.seen.len(), compaction.expires_at);
             statements.push(format!(
                 "UPDATE {leases} SET expires_at = IF(LENGTH(journal) = {length}, {end}, expires_at),
                      journal = CONCAT({entries}, SUBSTRING(journal, {length} + 1))
                  WHERE lock_key = {key} AND LEFT(journal, {length}) = {seen} AND {WRITABLE}"
             ));
         }
-        if !round.deletes.is_empty() {
-            let keys = list(&round.deletes, |row| bytes(&row.key));
-            let versions = list(&round.deletes, |row| row.version.to_string());
-            // Left to itself it scans a small table, and waits for every locked row in it. Only
-            // the form for several tables takes the hint.
-            let from = match round.deletes.len() {
+        if !transaction.deletes.is_empty() {
+            let keys = list(&transaction.deletes, |row| bytes(&row.key));
+            let versions = list(&transaction.deletes, |row| row.version.to_string());
+            // Without the hint MySQL scans a small table, and waits for every locked row in it.
+            // Only the multi-table form of `DELETE` takes a hint.
+            let from = match transaction.deletes.len() {
                 1 => format!("FROM {leases}"),
                 _ => format!("{leases} FROM {leases} FORCE INDEX (PRIMARY)"),
             };
@@ -77,10 +85,10 @@ impl MySql {
             ));
         }
         match &statements[..] {
-            [only] if round.appends.is_empty() => only.clone(),
+            [only] if transaction.appends.is_empty() => only.clone(),
             all => format!(
                 "SET wait_timeout = 1; BEGIN; {}; COMMIT;
-                 SET wait_timeout = {REST}; SELECT 1 FROM DUAL WHERE NOT ({WRITABLE})",
+                 SET wait_timeout = {IDLE_SECONDS}; SELECT 1 FROM DUAL WHERE NOT ({WRITABLE})",
                 all.join(";")
             ),
         }
@@ -88,22 +96,22 @@ impl MySql {
 
     /// Raises and locks the counters, in order. There is at least one.
     fn raise(&self, slots: &BTreeSet<u32>) -> String {
-        let (tokens, now) = (&self.tables.tokens, Self::NOW);
+        let (tokens, now) = (&self.tables.tokens, self.now());
         let own = slots.first().expect("a grant is an append");
         let rows = list(slots, |slot| format!("({slot},1)"));
         format!(
             "SELECT {now} - COALESCE(SUM(counter), 0), COALESCE(SUM(counter * (slot = {own})), 0),
                  COALESCE(SUM(counter * (slot = {CLOCK_SLOT})), 0)
              INTO @behind, @own, @clock FROM {tokens};
-             INSERT INTO {tokens} VALUES {rows}, (IF(@behind > {SHORT_WAY}, {CLOCK_SLOT}, {own}),
-                 @behind + IF(@behind > {SHORT_WAY}, @clock, @own))
+             INSERT INTO {tokens} VALUES {rows}, (IF(@behind > {SMALL_GAP}, {CLOCK_SLOT}, {own}),
+                 @behind + IF(@behind > {SMALL_GAP}, @clock, @own))
              ON DUPLICATE KEY UPDATE counter = GREATEST(counter + 1, VALUES(counter))"
         )
     }
 
-    /// Sets `@now` and `@stamp`.
+    /// Sets `@now` and `@stamp`. On a read-only server the stamp is null, so the append fails.
     fn stamp(&self) -> String {
-        let (tokens, now) = (&self.tables.tokens, Self::NOW);
+        let (tokens, now) = (&self.tables.tokens, self.now());
         format!(
             "SELECT {now}, CAST(CONCAT(IF({WRITABLE}, '@', NULL),
                  COALESCE(SUM(counter), 1), ' ', {now}, x'0a') AS BINARY)

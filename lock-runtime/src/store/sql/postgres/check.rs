@@ -2,13 +2,16 @@
 
 use sqlx::Row as _;
 
-use super::Link;
+use super::PostgresConnection;
 use crate::log;
 use crate::store::schema::{Tables, revoke_web_grants, web_grants};
-use crate::store::sql::database::unsafe_setup;
+use crate::store::sql::database::Refusal;
 
 /// Refuses a table that a crash would empty, and a sequence whose values could repeat or fall.
-pub(super) async fn refuse_unsafe(link: &mut Link, tables: &Tables) -> sqlx::Result<()> {
+pub(super) async fn refuse_unsafe(
+    connection: &mut PostgresConnection,
+    tables: &Tables,
+) -> sqlx::Result<()> {
     let Tables { leases, tokens, .. } = tables;
     let sql = format!(
         "SELECT l.relpersistence <> 'p', t.relpersistence <> 'p', s.seqcache <> 1,
@@ -16,8 +19,8 @@ pub(super) async fn refuse_unsafe(link: &mut Link, tables: &Tables) -> sqlx::Res
          FROM pg_class l, pg_class t JOIN pg_sequence s ON s.seqrelid = t.oid
          WHERE l.oid = '{leases}'::regclass AND t.oid = '{tokens}'::regclass"
     );
-    let Some(found) = link.send(&sql).await?.pop() else {
-        return Err(unsafe_setup(format!("{tokens} is not a sequence")));
+    let Some(found) = connection.send(&sql).await?.pop() else {
+        return Err(Refusal::Unsafe(format!("{tokens} is not a sequence")).into());
     };
     let (table, sequence) = (("TABLE", leases), ("SEQUENCE", tokens));
     let problems = [
@@ -47,14 +50,17 @@ pub(super) async fn refuse_unsafe(link: &mut Link, tables: &Tables) -> sqlx::Res
     for (column, ((kind, name), problem, fix)) in problems.into_iter().enumerate() {
         if found.try_get(column)? {
             let message = format!("{name} {problem}; run: ALTER {kind} {name} {fix}");
-            return Err(unsafe_setup(message));
+            return Err(Refusal::Unsafe(message).into());
         }
     }
     Ok(())
 }
 
 /// Closes the tables to a web API's roles, and warns of what this role has no right to put right.
-pub(super) async fn secure(link: &mut Link, tables: &Tables) -> sqlx::Result<()> {
+pub(super) async fn secure(
+    connection: &mut PostgresConnection,
+    tables: &Tables,
+) -> sqlx::Result<()> {
     let (tokens, relations) = (&tables.tokens, tables.relations());
     let (revoke, open) = (revoke_web_grants(&relations), web_grants(&relations));
     let sql = format!(
@@ -67,7 +73,7 @@ pub(super) async fn secure(link: &mut Link, tables: &Tables) -> sqlx::Result<()>
              format('REVOKE ALL ON %s FROM %s', relation, grantee)
          FROM ({open}) AS open"
     );
-    for row in link.send(&sql).await? {
+    for row in connection.send(&sql).await? {
         let (problem, fix): (String, String) = (row.try_get(0)?, row.try_get(1)?);
         log::defer(move || tracing::warn!("{problem}; as the owner, run: {fix}"));
     }

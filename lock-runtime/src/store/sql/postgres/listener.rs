@@ -3,21 +3,28 @@
 //! The connection is opened for the client's first waiter. Until it listens, and whenever it is
 //! down, waiters poll.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use fastrand::Rng;
 use sqlx::Executor;
 use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::{Options, Session, examine};
+use super::{PostgresOptions, SessionKind, inspect_session};
+use crate::backoff::Backoff;
+use crate::log;
 use crate::store::{Client, ClientId, STORE_TIMEOUT, Wakeup};
 
 /// A connection that has been silent for this long is asked whether it is still there.
 const HEARTBEAT: Duration = Duration::from_secs(10);
-const RETRY_AFTER: Duration = Duration::from_millis(500);
+const BACKOFF: Backoff = Backoff {
+    first: Duration::from_millis(100),
+    longest: Duration::from_secs(5),
+};
 
 pub(super) fn channel(client: ClientId) -> String {
     format!("lock_{client}")
@@ -34,7 +41,7 @@ pub(super) struct Listener {
 }
 
 impl Listener {
-    pub fn start(options: Arc<Options>, client: Client) -> Arc<Self> {
+    pub fn start(options: Arc<PostgresOptions>, client: Client) -> Arc<Self> {
         let listener = Arc::new(Self::default());
         let task = listener.clone();
         tokio::spawn(async move {
@@ -58,24 +65,32 @@ impl Listener {
         }
     }
 
-    async fn run(&self, options: &Options, client: &Client) {
+    async fn run(&self, options: &PostgresOptions, client: &Client) {
+        let (mut jitter, mut failures) = (Rng::new(), 0_u32);
         loop {
             self.wanted.notified().await;
             let connect = options
                 .servers
                 .connect(|server| listen(server, options, client));
-            match timeout(2 * STORE_TIMEOUT, connect).await {
-                Ok(Ok(None)) => return,
-                Ok(Ok(Some(connection))) => {
+            let timed_out = |_| Err(io::Error::from(io::ErrorKind::TimedOut).into());
+            match timeout(2 * STORE_TIMEOUT, connect)
+                .await
+                .unwrap_or_else(timed_out)
+            {
+                Ok(None) => return,
+                Ok(Some(connection)) => {
+                    failures = 0;
                     self.listening.store(true, Ordering::Relaxed);
-                    relay(connection, client).await;
+                    deliver(connection, client).await;
                     self.listening.store(false, Ordering::Relaxed);
                     client.reconnected();
                 }
-                Ok(Err(error)) => tracing::debug!(%error, "cannot listen, so waiters poll"),
-                Err(error) => tracing::debug!(%error, "cannot listen, so waiters poll"),
+                Err(error) => {
+                    log::defer(move || tracing::debug!(%error, "cannot listen, so waiters poll"));
+                }
             }
-            sleep(RETRY_AFTER).await;
+            failures = failures.saturating_add(1);
+            sleep(BACKOFF.pause(failures, &mut jitter)).await;
         }
     }
 }
@@ -83,26 +98,36 @@ impl Listener {
 /// `None` behind a pooler, which would hand the listening session to someone else.
 async fn listen(
     server: &PgConnectOptions,
-    options: &Options,
+    options: &PostgresOptions,
     client: &Client,
 ) -> sqlx::Result<Option<PgListener>> {
-    let pool = PgPoolOptions::new()
-        .max_connections(1)
-        .acquire_timeout(STORE_TIMEOUT)
-        .max_lifetime(None)
-        .idle_timeout(None)
-        .connect_lazy_with(server.clone());
-    let mut connection = PgListener::connect_with(&pool).await?;
+    // sqlx listens only through a pool. This one never reuses its connection, and so never logs a
+    // slow connect or a failed ping.
+    let connect = |server| async move {
+        let pool = PgPoolOptions::new()
+            .max_connections(1)
+            .acquire_timeout(STORE_TIMEOUT)
+            .acquire_slow_threshold(Duration::MAX)
+            .after_release(|_, _| Box::pin(async { Ok(false) }))
+            .max_lifetime(None)
+            .idle_timeout(None)
+            .connect_lazy_with(server);
+        PgListener::connect_with(&pool).await
+    };
+    let mut connection = options.reach(server, connect).await?;
     connection.eager_reconnect(false);
-    if examine(&mut connection, options).await? == Session::Pooled {
+    if inspect_session(&mut connection, options).await? == SessionKind::Pooled {
         return Ok(None);
     }
+    connection
+        .execute("SET client_min_messages = error")
+        .await?;
     connection.listen(&channel(client.id())).await?;
     Ok(Some(connection))
 }
 
 /// Passes on notifications until the connection is lost.
-async fn relay(mut connection: PgListener, client: &Client) {
+async fn deliver(mut connection: PgListener, client: &Client) {
     loop {
         match timeout(HEARTBEAT, connection.try_recv()).await {
             Ok(Ok(Some(notification))) => {

@@ -2,21 +2,26 @@
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use sqlx::ConnectOptions;
-use sqlx::postgres::PgConnectOptions;
+use sqlx::postgres::{PgConnectOptions, PgSslMode};
 
 use super::super::database::table_name;
-use super::super::server::{Servers, Tls, TlsMode, take_any};
+use super::super::server::{Servers, take_any};
+use super::super::tls::{Destination, Protocol, TlsMode, TlsOptions, Tunnel};
 use crate::store::schema::Tables;
 use crate::store::{Dialect, StoreError, StoreUrl};
 
-pub(super) struct Options {
+pub(super) struct PostgresOptions {
     pub servers: Servers<PgConnectOptions>,
+    /// Present if a CA is pinned.
+    tunnel: Option<Tunnel>,
+    /// The address to connect to in place of the host's own.
+    hostaddr: Option<String>,
     pub tables: Tables,
-    /// Whether the URL says that there is a pooler, for one that does not give itself away.
+    /// Whether the URL says that there is a pooler, which is needed for one that we cannot detect.
     pub pooled: bool,
 }
 
-impl Options {
+impl PostgresOptions {
     pub fn parse(mut url: StoreUrl) -> Result<Self, StoreError> {
         let mut table = table_name(&mut url);
         if let Some(schema) = take_any(&mut url, &["schema", "currentSchema"])
@@ -37,12 +42,16 @@ impl Options {
             |kind| matches!(kind, "read-write" | "primary" | "any").then_some(()),
         )?;
 
-        let mut tls = Tls::take(&mut url)?;
+        let mut tls = TlsOptions::take(&mut url)?;
         // sqlx has no channel binding. A full check of the certificate keeps out the same impostor.
         let binding = url.take_parsed("channel_binding", "disable, prefer or require", |mode| {
             matches!(mode, "disable" | "prefer" | "require").then_some(mode == "require")
         })?;
         tls.demand((binding == Some(true)).then_some(TlsMode::VerifyFull))?;
+        tls.fill_from_environment()?;
+        let tunnel = tls.tunnel()?;
+        let hostaddr = url.take("hostaddr").or(std::env::var("PGHOSTADDR").ok());
+        let hostaddr = hostaddr.filter(|address| !address.is_empty());
         let mode = tls.mode.map(|mode| match mode {
             TlsMode::Disable => "disable",
             TlsMode::Prefer => "prefer",
@@ -52,10 +61,10 @@ impl Options {
         });
         let common = [
             ("sslmode", mode.map(str::to_owned)),
-            ("sslrootcert", tls.ca),
+            ("sslrootcert", tls.ca_file().map(str::to_owned)),
             ("sslcert", tls.certificate),
             ("sslkey", tls.key),
-            ("hostaddr", url.take("hostaddr")),
+            ("hostaddr", hostaddr.clone()),
             ("application_name", url.take("application_name")),
             ("options", url.take("options")),
         ];
@@ -75,9 +84,37 @@ impl Options {
         url.finish()?;
         Ok(Self {
             servers,
+            tunnel,
+            hostaddr,
             tables,
             pooled: pgbouncer == Some(true) || cache == Some(0),
         })
+    }
+
+    /// Calls `connect` with the options that lead to `server`, through the tunnel if there is one.
+    pub async fn reach<T, F>(
+        &self,
+        server: &PgConnectOptions,
+        connect: impl FnOnce(PgConnectOptions) -> F,
+    ) -> sqlx::Result<T>
+    where
+        F: Future<Output = sqlx::Result<T>>,
+    {
+        let (host, options) = (server.get_host(), server.clone());
+        let is_tcp = server.get_socket().is_none() && !host.starts_with('/');
+        let Some(tunnel) = self.tunnel.as_ref().filter(|_| is_tcp) else {
+            return connect(options).await;
+        };
+        let destination = Destination {
+            host,
+            address: self.hostaddr.as_deref().unwrap_or(host),
+            port: server.get_port(),
+            protocol: Protocol::Postgres,
+        };
+        let options = options.ssl_mode(PgSslMode::Disable);
+        tunnel
+            .connect(destination, |socket| connect(options.socket(socket)))
+            .await
     }
 }
 

@@ -1,29 +1,30 @@
-//! The one statement of a round, made of the parts that it needs.
+//! Builds the one statement of a transaction, from only the parts that it needs.
 //!
-//! **Locks.** The appends come first and in key order. Deletes and folds follow, and skip locked
-//! rows. So no two rounds can wait for each other.
+//! **Locks.** The appends come first and in key order. Deletes and compactions follow, and skip
+//! locked rows. So no two transactions can wait for each other.
 //!
-//! **Tokens.** A token is the sequence's last value, and each statement
-//! advances the sequence once, after its rows. An append to an existing row reads the value under
-//! the row's lock, when every earlier writer has committed, so its token is above theirs.
+//! **Tokens.** A token is the sequence's last value. Each statement advances the sequence once,
+//! after writing its rows, and one that may grant first [raises it](super::tokens) to the clock.
+//! An append to an existing row reads the value under the row's lock, when every earlier writer has
+//! committed, so its token is above theirs.
 //!
 //! A new row's token has to be read before the insert, and another client could take the key and
-//! release it in between. That is two statements, which leave the sequence at least two above
-//! their token. So the insert reads the sequence again afterwards: a token no more than one below
-//! that is safe, and with any other the client appends once more.
+//! release it in between. Those two statements would leave the sequence at least two above our
+//! token. So the insert reads the sequence again afterwards. If it has moved by two or more, the
+//! client appends once more, now to an existing row.
 //!
-//! **The answer.** The server sends rows before it commits, and waits with its locks held when the
-//! socket is full. So an answer that a frozen client's socket might not take is left in a setting
-//! of the session, and fetched after the commit.
+//! **The answer.** The server sends rows before it commits, and keeps its locks while it waits for
+//! room in the socket. A frozen client could thus block a key. So a large answer is stored in a
+//! setting of the session, and fetched after the commit.
 
 use sqlx::postgres::PgArguments;
 use sqlx::{Arguments, Encode, Type};
 
 use super::super::database::{Database, list};
-use super::super::round::{Appended, Round, Stakes, Written};
+use super::super::transaction::{Appended, Durability, LeaseTransaction, Written};
 use super::listener::{channel, payload};
 use super::tokens::{last_value, raise_in_statement};
-use super::{Postgres, Session};
+use super::{Postgres, SessionKind};
 use crate::store::schema::Tables;
 
 /// Well within a socket's buffers on Linux, and enough for a full batch of new rows.
@@ -33,29 +34,34 @@ const LARGEST_ANSWER: usize = 96 * 1024;
 pub(super) const FETCH_ANSWER: &str = "SELECT current_setting('lock_runtime.answer', true),
     set_config('lock_runtime.answer', '', false)";
 
-/// The first column of its one row is the text for [`read_answer`], or null if that was left behind.
-pub(super) struct Statement {
+/// It returns one row. The first column is the text for [`read_answer`], or null if that was too
+/// large and has to be fetched with [`FETCH_ANSWER`].
+pub(super) struct WriteStatement {
     pub sql: String,
     /// `None` when they are written out in `sql`.
     pub values: Option<PgArguments>,
 }
 
-impl Statement {
-    pub fn new(tables: &Tables, round: &Round, session: Session) -> sqlx::Result<Self> {
-        let (Tables { leases, tokens, .. }, now) = (tables, Postgres::NOW);
+impl WriteStatement {
+    pub fn new(
+        postgres: &Postgres,
+        transaction: &LeaseTransaction,
+        session: SessionKind,
+    ) -> sqlx::Result<Self> {
+        let (Tables { leases, tokens, .. }, now) = (postgres.tables(), postgres.now());
         let token = last_value(tokens);
-        let mut values = Values((session == Session::Own).then(PgArguments::default));
+        let mut values = Values((session == SessionKind::Own).then(PgArguments::default));
         let (mut parts, mut lines) = (Vec::new(), vec!["SELECT '' AS line"]);
 
-        if !round.appends.is_empty() {
-            let rows = || round.appends.iter();
+        if !transaction.appends.is_empty() {
+            let rows = || transaction.appends.iter();
             let keys = values.array(rows().map(|row| row.key.as_bytes()))?;
             let versions = values.array(rows().map(|row| row.version))?;
             let spans = values.array(rows().map(|row| row.span))?;
             let records = values.array(rows().map(|row| &*row.records))?;
             let raise = match session {
-                Session::Own if round.stakes >= Stakes::Grant => {
-                    raise_in_statement(tokens, round.appends.len())
+                SessionKind::Own if transaction.durability >= Durability::Grant => {
+                    raise_in_statement(tokens, transaction.appends.len())
                 }
                 _ => "true".to_owned(),
             };
@@ -75,9 +81,9 @@ impl Statement {
             ));
             lines.push("TABLE appended");
         }
-        if !round.deletes.is_empty() {
-            let keys = values.array(round.deletes.iter().map(|row| row.key.as_bytes()))?;
-            let versions = values.array(round.deletes.iter().map(|row| row.version))?;
+        if !transaction.deletes.is_empty() {
+            let keys = values.array(transaction.deletes.iter().map(|row| row.key.as_bytes()))?;
+            let versions = values.array(transaction.deletes.iter().map(|row| row.version))?;
             parts.push(format!(
                 "deleted AS (
                     DELETE FROM {leases} WHERE ctid = ANY (ARRAY (
@@ -88,27 +94,35 @@ impl Statement {
             ));
             lines.push("TABLE deleted");
         }
-        if !round.folds.is_empty() {
-            let rows = || round.folds.iter();
+        if !transaction.compactions.is_empty() {
+            let rows = || transaction.compactions.iter();
             let keys = values.array(rows().map(|row| row.key.as_bytes()))?;
             let seen = values.array(rows().map(|row| &*row.seen))?;
             let entries = values.array(rows().map(|row| &*row.entries))?;
             let ends = values.array(rows().map(|row| row.expires_at))?;
             // Nothing reads this part, so it runs after all the others.
             parts.push(format!(
-                "folded AS (
+                "compacted AS (
                     UPDATE {leases} SET journal = entries || substr(journal, length(seen) + 1),
                         expires_at = CASE WHEN journal = seen THEN ends ELSE expires_at END
-                    FROM unnest({keys}, {seen}, {entries}, {ends}) AS fold (name, seen, entries, ends)
+                    FROM unnest({keys}, {seen}, {entries}, {ends}) AS compaction (name, seen, entries, ends)
                     WHERE lock_key = name AND starts_with(journal, seen) AND lock_key = ANY (ARRAY (
                         SELECT lock_key FROM {leases} WHERE lock_key = ANY ({keys})
                         FOR UPDATE SKIP LOCKED)))"
             ));
         }
         let mut wake = String::new();
-        if !round.wakes.is_empty() {
-            let channels: Vec<_> = round.wakes.iter().map(|(to, _)| channel(*to)).collect();
-            let payloads: Vec<_> = round.wakes.iter().map(|(_, key)| payload(key)).collect();
+        if !transaction.wakes.is_empty() {
+            let channels: Vec<_> = transaction
+                .wakes
+                .iter()
+                .map(|(to, _)| channel(*to))
+                .collect();
+            let payloads: Vec<_> = transaction
+                .wakes
+                .iter()
+                .map(|(_, key)| payload(key))
+                .collect();
             let channels = values.array(channels.iter().map(String::as_str))?;
             let payloads = values.array(payloads.iter().map(String::as_str))?;
             wake = format!(
@@ -117,8 +131,8 @@ impl Statement {
             );
         }
 
-        let commit = match round.stakes {
-            Stakes::Release => "'off'",
+        let commit = match transaction.durability {
+            Durability::Release => "'off'",
             _ => {
                 "CASE WHEN starts_with(current_setting('synchronous_commit'), 'remote')
                  THEN current_setting('synchronous_commit') ELSE 'on' END"
@@ -126,7 +140,7 @@ impl Statement {
         };
         let with = if parts.is_empty() { "" } else { "WITH" };
         let (parts, lines) = (parts.join(","), lines.join(" UNION ALL "));
-        // The outer list is computed from the aggregate, and so after all the rows.
+        // The outer `SELECT` depends on the aggregate, so its `nextval` runs after all rows are written.
         let sql = format!(
             "{with} {parts}
              SELECT CASE WHEN octet_length(answer) <= {LARGEST_ANSWER} THEN answer
@@ -154,7 +168,7 @@ pub(super) fn read_answer(mut answer: &str) -> Option<Written> {
             journal: journal.to_owned(),
             least_safe_token,
         });
-        written.note(version, row);
+        written.record(version, row);
         answer = rest;
     }
     Some(written)

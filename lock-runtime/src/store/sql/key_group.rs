@@ -6,23 +6,23 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::journal::{self, micros};
-use super::memo::{REFRESH_AT, waits_beyond};
-use super::round::{Append, Stakes, Version};
+use super::row_cache::{REFRESH_AT, waits_beyond};
+use super::transaction::{Append, Durability, Version};
 use crate::store::{ClientId, Operation, Queue, Reply, Request, StoreToken, WAITER_TTL};
 
-pub(super) struct Job<'a> {
+pub(super) struct KeyGroup<'a> {
     pub key: &'a Arc<str>,
-    /// Each with its place in the batch.
+    /// Each with its index in the batch.
     pub requests: &'a [(usize, &'a Request)],
-    /// The version that its last write deletes or makes.
+    /// The row version that this group's latest write deletes or creates.
     pub version: Version,
-    /// Whom that write wakes.
+    /// The clients that this write wakes.
     pub woken: SmallVec<[ClientId; 2]>,
-    /// Whether an append has granted something that takes another one to be sure.
+    /// Whether a grant has to be appended again, to make it durable or to draw a safe token.
     pub confirming: bool,
 }
 
-impl<'a> Job<'a> {
+impl<'a> KeyGroup<'a> {
     /// Takes at least one request.
     pub fn new(requests: &'a [(usize, &'a Request)]) -> Self {
         Self {
@@ -38,14 +38,14 @@ impl<'a> Job<'a> {
         self.requests.iter().map(|&(_, request)| request)
     }
 
-    pub fn stakes(&self) -> Stakes {
-        let stakes = self.requests().map(|request| match request.operation {
-            Operation::Acquire(terms) if terms.at_least.is_zero() => Stakes::Grant,
-            Operation::Acquire(_) => Stakes::MinimumHold,
-            Operation::Renew { .. } => Stakes::Lease,
-            Operation::Release | Operation::Withdraw => Stakes::Release,
+    pub fn durability(&self) -> Durability {
+        let durability = self.requests().map(|request| match request.operation {
+            Operation::Acquire(terms) if terms.at_least.is_zero() => Durability::Grant,
+            Operation::Acquire(_) => Durability::MinimumHold,
+            Operation::Renew { .. } => Durability::Lease,
+            Operation::Release | Operation::Withdraw => Durability::Release,
         });
-        stakes.max().unwrap_or_default()
+        durability.max().unwrap_or_default()
     }
 
     pub fn append(&self) -> Append {
@@ -66,7 +66,8 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// The replies from a queue that was read at `now`, if they are all `Busy` and need no write.
+    /// Answers from a queue that was read at `now`, if every request is from a waiter that is still
+    /// kept out and need not refresh its place yet.
     pub fn still_busy(&self, mut queue: Queue<&str>, now: i64) -> Option<Vec<Reply>> {
         let now = Duration::from_micros(now.try_into().ok()?);
         let unused = StoreToken::new(1).ok()?;

@@ -1,37 +1,38 @@
 //! What a client remembers of the rows in which it holds or waits, or has just left to a waiter.
 //!
-//! A memo only picks the cheapest statement. One that is stale or missing costs a round trip.
+//! The cache only helps to pick the cheapest statement. A stale or missing row costs a round trip,
+//! and never changes an answer.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::journal::Stamp;
-use super::round::Version;
+use super::transaction::Version;
 use crate::store::{ClientId, Entry, Operation, Queue, Request, WAITER_TTL, Wakeup};
 
 /// A waiter writes again when its entry has less than this left.
 pub(super) const REFRESH_AT: Duration = WAITER_TTL.checked_div(2).unwrap();
 
-/// A waiter that gets wake-ups asks again within this time only because it was woken.
+/// If a waiter that gets wake-ups asks again this soon, it was woken, so its turn has likely come.
 const WOKEN_WITHIN: Duration = Duration::from_millis(200);
 
-/// Another client's waiter is unlikely to have come and gone within this time.
+/// A cached row that is younger than this is taken to show who is still in the queue.
 const STILL_QUEUED_FOR: Duration = Duration::from_millis(10);
 
 /// A row as this client's last append left it.
-pub(super) struct Memo {
+pub(super) struct CachedRow {
     pub version: Version,
     queue: Queue<()>,
     stamp: Stamp,
-    /// No later than the stamp.
+    /// When the append was sent, which is no later than its stamp.
     sent: Instant,
-    /// Whether the client has anything more to ask about an entry of its own.
-    has_stake: bool,
+    /// Whether this client has an entry that it will still poll, renew or release.
+    has_own_entry: bool,
 }
 
-impl Memo {
-    /// `None` when there is nothing to learn from it.
+impl CachedRow {
+    /// `None` if the row has neither an entry of this client's nor a waiter.
     pub fn new(
         client: ClientId,
         version: Version,
@@ -41,7 +42,7 @@ impl Memo {
     ) -> Option<Self> {
         let entries = queue.entries().iter();
         let mut own = entries.clone().filter(|entry| entry.owner.client == client);
-        let has_stake = own.any(|entry| entry.hold.is_none_or(|hold| hold.renewable));
+        let has_own_entry = own.any(|entry| entry.hold.is_none_or(|hold| hold.renewable));
         let has_waiter = entries.clone().any(|entry| entry.hold.is_none());
         let unlabelled = entries.map(|entry| Entry {
             owner: entry.owner,
@@ -50,8 +51,8 @@ impl Memo {
             hold: entry.hold,
             label: (),
         });
-        (has_stake || has_waiter).then(|| Self {
-            has_stake,
+        (has_own_entry || has_waiter).then(|| Self {
+            has_own_entry,
             version,
             queue: unlabelled.collect(),
             stamp,
@@ -59,7 +60,7 @@ impl Memo {
         })
     }
 
-    /// What those of the requests that end entries would leave of the queue.
+    /// The queue as it would be after the releases and withdrawals among `requests`.
     pub fn after<'a>(&self, requests: impl Iterator<Item = &'a Request>) -> Queue<()> {
         let (mut queue, Stamp { token, time }) = (self.queue.clone(), self.stamp);
         for request in requests.filter(|request| ends_entry(request)) {
@@ -89,7 +90,7 @@ impl Memo {
 
     pub fn is_over(&self) -> bool {
         let now = self.now();
-        !self.has_stake || self.queue.entries().iter().all(|entry| entry.expires < now)
+        !self.has_own_entry || self.queue.entries().iter().all(|entry| entry.expires < now)
     }
 
     fn now(&self) -> Duration {

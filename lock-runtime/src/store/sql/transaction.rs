@@ -7,26 +7,26 @@ use hashbrown::{HashMap, HashSet};
 use super::journal::{Replay, micros};
 use crate::store::ClientId;
 
-/// Names one append to one row, and never repeats. A fold keeps it, as it keeps the queue.
+/// Names one append to one row, and never repeats. A compaction leaves it as it is.
 pub(super) type Version = i64;
 
 /// What one transaction writes. No key is written twice, and the appends are in key order.
 ///
-/// A round whose outcome is unknown must not be sent again: its versions would repeat.
+/// A transaction whose outcome is unknown must not be sent again: its versions would repeat.
 #[derive(Default)]
-pub(super) struct Round {
+pub(super) struct LeaseTransaction {
     pub appends: Vec<Append>,
-    /// A database may skip any of these, and any fold.
+    /// A database may skip any of these, and any compaction.
     pub deletes: Vec<Delete>,
-    pub folds: Vec<Fold>,
+    pub compactions: Vec<Compaction>,
     /// Whom to wake for which key, on a database that can.
     pub wakes: Vec<(ClientId, Arc<str>)>,
-    pub stakes: Stakes,
+    pub durability: Durability,
 }
 
-/// The most that a round may promise, which decides what its commit has to survive.
+/// How much a transaction's commit has to survive, named after its most demanding request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Stakes {
+pub(super) enum Durability {
     /// If a crash undoes it, a lease runs out instead of ending early, or a waiter loses its place.
     #[default]
     Release,
@@ -54,15 +54,15 @@ pub(super) struct Delete {
 }
 
 /// Puts `entries` in the place of `seen`, if the journal still starts with that.
-pub(super) struct Fold {
+pub(super) struct Compaction {
     pub key: Arc<str>,
     pub seen: String,
     pub entries: String,
-    /// The row's true end, if `seen` is still the whole journal.
+    /// When the last entry ends. It is stored only if `seen` is still the whole journal.
     pub expires_at: i64,
 }
 
-/// What a round did.
+/// What a transaction did.
 #[derive(Default)]
 pub(super) struct Written {
     pub appended: HashMap<Version, Appended>,
@@ -72,13 +72,14 @@ pub(super) struct Written {
 /// A row just after an append.
 pub(super) struct Appended {
     pub journal: String,
-    /// If the append created the row, a token below this may have been overtaken on its way in.
+    /// If the append created the row and its token is below this, another client may have held and
+    /// released the key, with a higher token, between the drawing of ours and the insert.
     pub least_safe_token: i64,
 }
 
 impl Written {
-    /// Takes note of a row that was appended to, or else deleted.
-    pub fn note(&mut self, version: Version, row: Option<Appended>) {
+    /// Records a row that was appended to, or with `None`, one that was deleted.
+    pub fn record(&mut self, version: Version, row: Option<Appended>) {
         match row {
             Some(row) => drop(self.appended.insert(version, row)),
             None => drop(self.deleted.insert(version)),
@@ -97,57 +98,58 @@ impl Appended {
     }
 }
 
-impl Round {
+impl LeaseTransaction {
     /// A journal with this many records is worth a write to shorten it.
-    const FOLD_AT: usize = 8;
+    const COMPACT_AT: usize = 8;
 
     pub fn is_empty(&self) -> bool {
-        self.appends.len() + self.deletes.len() + self.folds.len() + self.wakes.len() == 0
+        self.appends.len() + self.deletes.len() + self.compactions.len() + self.wakes.len() == 0
     }
 
-    /// The append, if that is all.
+    /// The append, if it is the only write.
     #[cfg(feature = "sqlite")]
     pub fn lone_append(&self) -> Option<&Append> {
-        match (&self.appends[..], self.tidied().next()) {
+        match (&self.appends[..], self.cleaned_keys().next()) {
             ([row], None) => Some(row),
             _ => None,
         }
     }
 
-    pub fn tidied(&self) -> impl Iterator<Item = &Arc<str>> {
+    pub fn cleaned_keys(&self) -> impl Iterator<Item = &Arc<str>> {
         let deleted = self.deletes.iter().map(|row| &row.key);
-        deleted.chain(self.folds.iter().map(|row| &row.key))
+        deleted.chain(self.compactions.iter().map(|row| &row.key))
     }
 
-    /// Adds the delete or the fold that a row needs, if any. A fold that can wait for the next
-    /// sweep is returned instead.
+    /// Adds the delete or the compaction that a row needs, if any. A compaction that can wait for
+    /// the next sweep is returned instead.
     #[must_use]
-    pub fn tidy(
+    pub fn clean_up(
         &mut self,
         key: &Arc<str>,
         version: Version,
         journal: &str,
         replay: &Replay<'_>,
-    ) -> Option<Fold> {
+    ) -> Option<Compaction> {
         let Some(expires) = replay.expires() else {
             let key = key.clone();
             self.deletes.push(Delete { key, version });
             return None;
         };
-        let fold = || Fold {
+        let compaction = || Compaction {
             key: key.clone(),
             seen: journal.to_owned(),
             entries: replay.to_string(),
             expires_at: micros(expires),
         };
-        if replay.records >= Self::FOLD_AT {
-            self.folds.push(fold());
+        if replay.records >= Self::COMPACT_AT {
+            self.compactions.push(compaction());
             return None;
         }
-        // Nobody may write to such a row again, so the sweep has to know its true end.
+        // A row with only final holds may never be written again, and its `expires_at` still
+        // reflects the whole lease. Compacting it lets the sweep delete it on time.
         let mut entries = replay.queue.entries().iter();
         entries
             .all(|entry| entry.hold.is_some_and(|hold| !hold.renewable))
-            .then(fold)
+            .then(compaction)
     }
 }

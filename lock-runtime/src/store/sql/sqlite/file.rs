@@ -1,0 +1,149 @@
+//! Making sure that all processes use the same file.
+//!
+//! A process keeps a deleted or replaced file open, and would not exclude those that open the new
+//! one. So each client checks after every statement that the path still leads to its file. To keep
+//! new clients out until the old ones have gone, it also keeps a shared lock on a hidden file beside
+//! the database, which records the inode that is in use.
+
+use std::fs::{self, File, Metadata, TryLockError};
+use std::io::{self, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use fastrand::Rng;
+use tokio::time::{Instant, sleep};
+
+use crate::backoff::Backoff;
+use crate::store::sql::database::Refusal;
+use crate::store::{Client, StoreError};
+
+/// Long enough for processes that start together to take turns, and for a closed client to end.
+const RETRY_FOR: Duration = Duration::from_secs(2);
+const BACKOFF: Backoff = Backoff {
+    first: Duration::from_millis(1),
+    longest: Duration::from_millis(50),
+};
+
+/// How soon a holder is stopped if the hidden file was deleted too.
+const WATCH_EVERY: Duration = Duration::from_millis(100);
+
+/// The database file that a client has joined.
+#[derive(Clone)]
+pub(super) struct DatabaseFile {
+    path: PathBuf,
+    inode: u64,
+}
+
+impl DatabaseFile {
+    /// Joins the users of the file at `path`, for as long as the returned lock is kept.
+    pub async fn join(path: &Path) -> Result<(Self, File), StoreError> {
+        let failed =
+            |error| StoreError::refused(format!("cannot lock the file beside {path:?}: {error}"));
+        let metadata = fs::metadata(path).map_err(failed)?;
+        let file = Self {
+            path: path.to_owned(),
+            inode: inode(&metadata),
+        };
+        let mut lock = open_lock_file(path, &metadata).map_err(failed)?;
+        let (started, mut jitter, mut failures) = (Instant::now(), Rng::new(), 0);
+        while !file.try_join(&mut lock).map_err(failed)? {
+            if started.elapsed() > RETRY_FOR {
+                return Err(StoreError::refused(file.replaced()));
+            }
+            failures += 1;
+            sleep(BACKOFF.pause(failures, &mut jitter)).await;
+        }
+        Ok((file, lock))
+    }
+
+    /// Fails if the path now leads to another file, or to none.
+    pub fn verify(&self) -> sqlx::Result<()> {
+        match fs::metadata(&self.path) {
+            Ok(metadata) if inode(&metadata) == self.inode => Ok(()),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
+            _ => Err(Refusal::Replaced(self.replaced()).into()),
+        }
+    }
+
+    /// Makes the client's holders renew, and so learn of their loss, as soon as the file is gone.
+    pub async fn watch(self, client: Client) {
+        while !client.is_closed() {
+            let was_there = self.verify().is_ok();
+            sleep(WATCH_EVERY).await;
+            if was_there && self.verify().is_err() {
+                client.reconnected();
+            }
+        }
+    }
+
+    fn try_join(&self, lock: &mut File) -> io::Result<bool> {
+        let ours = self.inode.to_string();
+        if is_locked(lock.try_lock())? {
+            // Nobody else is there, so our file is the one.
+            lock.set_len(0)?;
+            lock.rewind()?;
+            lock.write_all(ours.as_bytes())?;
+            lock.unlock()?;
+        }
+        if !is_locked(lock.try_lock_shared())? {
+            return Ok(false);
+        }
+        let mut in_use = Vec::new();
+        lock.rewind()?;
+        lock.read_to_end(&mut in_use)?;
+        if in_use != ours.as_bytes() {
+            lock.unlock()?;
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    fn replaced(&self) -> String {
+        format!(
+            "{:?} was deleted or replaced while in use, and locks in the old file do not exclude \
+             those in the new one; restart every process that opened the old file",
+            self.path
+        )
+    }
+}
+
+fn is_locked(attempt: Result<(), TryLockError>) -> io::Result<bool> {
+    match attempt {
+        Ok(()) => Ok(true),
+        Err(TryLockError::WouldBlock) => Ok(false),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}
+
+/// `.locks.db.lock` for `locks.db`, so that `rm locks.db*` spares it.
+fn open_lock_file(database: &Path, metadata: &Metadata) -> io::Result<File> {
+    let database = fs::canonicalize(database)?;
+    let name = database.file_name().unwrap_or_default().to_string_lossy();
+    let path = database.with_file_name(format!(".{name}.lock"));
+    let file = match File::create_new(&path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            return File::options().read(true).write(true).open(&path);
+        }
+        created => created?,
+    };
+    // Whoever may use the database must be able to use this. Only root can give a file away.
+    file.set_permissions(metadata.permissions())?;
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::{MetadataExt, fchown};
+        let _ = fchown(&file, None, Some(metadata.gid()));
+        let _ = fchown(&file, Some(metadata.uid()), None);
+    }
+    Ok(file)
+}
+
+#[cfg(unix)]
+fn inode(metadata: &Metadata) -> u64 {
+    std::os::unix::fs::MetadataExt::ino(metadata)
+}
+
+/// Windows does not let anyone delete or replace a file that SQLite has open.
+#[cfg(not(unix))]
+fn inode(_: &Metadata) -> u64 {
+    0
+}

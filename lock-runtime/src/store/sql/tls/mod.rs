@@ -1,0 +1,159 @@
+//! The TLS parameters of Postgres and MySQL URLs.
+
+#[cfg_attr(not(all(unix, feature = "tls")), path = "no_tunnel.rs")]
+mod tunnel;
+
+pub(super) use self::tunnel::Tunnel;
+use super::server::take_any;
+use crate::store::crypto::ensure_provider;
+use crate::store::{StoreError, StoreUrl};
+
+/// In place of a CA file, this means the system's roots.
+const SYSTEM_ROOTS: &str = "system";
+
+/// What sqlx says of a server without TLS.
+#[allow(dead_code, reason = "which stores are built depends on the features")]
+pub(super) const NO_TLS: &str = "server does not support TLS";
+
+/// The server at the far end of a [`Tunnel`].
+#[allow(dead_code, reason = "only a build with TLS reads it")]
+pub(super) struct Destination<'a> {
+    /// The name that its certificate must have.
+    pub host: &'a str,
+    /// Where to connect, which is usually `host` too.
+    pub address: &'a str,
+    pub port: u16,
+    pub protocol: Protocol<'a>,
+}
+
+#[allow(dead_code, reason = "which stores are built depends on the features")]
+pub(super) enum Protocol<'a> {
+    Postgres,
+    MySql { password: &'a str },
+}
+
+/// How much a connection demands of TLS, from the least to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum TlsMode {
+    Disable,
+    Prefer,
+    Require,
+    VerifyCa,
+    VerifyFull,
+}
+
+/// The TLS parameters, in the spellings of libpq, MySQL and sqlx.
+pub(super) struct TlsOptions {
+    /// `None` leaves it to the driver.
+    pub mode: Option<TlsMode>,
+    /// A path, or [`SYSTEM_ROOTS`].
+    ca: Option<String>,
+    pub certificate: Option<String>,
+    pub key: Option<String>,
+}
+
+impl TlsOptions {
+    pub fn take(url: &mut StoreUrl) -> Result<Self, StoreError> {
+        let mode = take_any(url, &["sslmode", "ssl-mode", "ssl_mode"]);
+        let mode = mode.map(|mode| tls_mode(&mode)).transpose()?;
+        let switch = url.take_parsed("ssl", "true or false", |switch| match switch {
+            "true" => Some(TlsMode::Require),
+            "false" => Some(TlsMode::Disable),
+            _ => None,
+        })?;
+        let mode = mode.max(switch);
+        let ca = take_any(
+            url,
+            &[
+                "sslrootcert",
+                "ssl-root-cert",
+                "ssl-ca",
+                "ssl_ca",
+                "sslca",
+                "tls_ca",
+            ],
+        );
+        let mut tls = Self {
+            // Whoever names a CA means the server's certificate to be checked.
+            mode: match (mode, ca.as_deref()) {
+                (Some(TlsMode::Disable), _) => mode,
+                // Anyone can get a certificate from a public CA, so only its name proves anything.
+                (_, Some(SYSTEM_ROOTS)) => Some(TlsMode::VerifyFull),
+                (None, Some(_)) => Some(TlsMode::VerifyFull),
+                (Some(TlsMode::Prefer | TlsMode::Require), Some(_)) => Some(TlsMode::VerifyCa),
+                _ => mode,
+            },
+            ca,
+            certificate: take_any(url, &["sslcert", "ssl-cert", "ssl_cert", "tls_cert"]),
+            key: take_any(url, &["sslkey", "ssl-key", "ssl_key", "tls_key"]),
+        };
+        let files = [
+            ("CA", tls.ca_file()),
+            ("client certificate", tls.certificate.as_deref()),
+            ("client key", tls.key.as_deref()),
+        ];
+        for (what, path) in files {
+            if let Some(Err(error)) = path.map(std::fs::File::open) {
+                let problem = format!("cannot open the URL's {what} file: {error}");
+                return Err(StoreError::misconfigured(problem));
+            }
+        }
+        // In every other mode sqlx brings its own.
+        if tls.mode == Some(TlsMode::VerifyCa) {
+            ensure_provider();
+        }
+        tls.demand(tls.mode)?;
+        Ok(tls)
+    }
+
+    /// Fills the gaps from Postgres's variables, so that a CA which they name is pinned too.
+    #[cfg(feature = "postgres")]
+    pub fn fill_from_environment(&mut self) -> Result<(), StoreError> {
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        self.certificate = self.certificate.take().or(variable("PGSSLCERT"));
+        self.key = self.key.take().or(variable("PGSSLKEY"));
+        let mode = self
+            .mode
+            .or(variable("PGSSLMODE").and_then(|mode| tls_mode(&mode).ok()));
+        if self.ca.is_none() && mode >= Some(TlsMode::Require) {
+            self.ca = variable("PGSSLROOTCERT");
+            self.demand(mode.max(self.ca_file().map(|_| TlsMode::VerifyCa)))?;
+        }
+        Ok(())
+    }
+
+    /// The CA that alone is to be trusted, if there is one.
+    pub fn ca_file(&self) -> Option<&str> {
+        self.ca.as_deref().filter(|ca| *ca != SYSTEM_ROOTS)
+    }
+
+    /// The way to a server over TCP, if a CA is pinned.
+    pub fn tunnel(&self) -> Result<Option<Tunnel>, StoreError> {
+        let ca = self
+            .ca_file()
+            .filter(|_| self.mode >= Some(TlsMode::VerifyCa));
+        ca.map(|ca| Tunnel::new(ca, self)).transpose()
+    }
+
+    /// Raises the mode to at least `mode`.
+    pub fn demand(&mut self, mode: Option<TlsMode>) -> Result<(), StoreError> {
+        self.mode = self.mode.max(mode);
+        if self.mode >= Some(TlsMode::Require) && !cfg!(feature = "tls") {
+            return Err(StoreError::feature_is_off("tls"));
+        }
+        Ok(())
+    }
+}
+
+fn tls_mode(name: &str) -> Result<TlsMode, StoreError> {
+    match name.to_ascii_lowercase().replace('_', "-").as_str() {
+        "disable" | "disabled" => Ok(TlsMode::Disable),
+        "allow" | "prefer" | "preferred" => Ok(TlsMode::Prefer),
+        "require" | "required" => Ok(TlsMode::Require),
+        "verify-ca" => Ok(TlsMode::VerifyCa),
+        "verify-full" | "verify-identity" => Ok(TlsMode::VerifyFull),
+        _ => Err(StoreError::misconfigured(
+            "the parameter `sslmode` must be disable, prefer, require, verify-ca or verify-full",
+        )),
+    }
+}
