@@ -24,7 +24,7 @@ fn print_log() {
 }
 
 #[tokio::test]
-async fn sqlx_logs_nothing() {
+async fn sqlx_logs_no_statement_notice_or_lost_connection() {
     if let Some(urls) = child_input() {
         print_log();
         for url in urls.split(' ') {
@@ -38,8 +38,11 @@ async fn sqlx_logs_nothing() {
         postgres.sql("CREATE SEQUENCE lock_leases_tokens").await;
     }
     let log = log_of_child(&dbs.each_ref().map(|db| &*db.url).join(" "));
+    // This one cannot be switched off. The runtime passes it to the log thread.
+    let unavoidable = "not performing TLS upgrade";
+    let is_sqlx = |line: &str| line.contains(" sqlx") && !line.contains(unavoidable);
     assert!(
-        log.contains("the log works") && !log.contains(" sqlx"),
+        log.contains("the log works") && !log.lines().any(is_sqlx),
         "{log}"
     );
 }

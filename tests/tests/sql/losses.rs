@@ -10,7 +10,7 @@ use crate::fixture::{Bare, Db, HOUR, RENEW, acquire, token};
 const PAUSE: Duration = Duration::from_secs(3);
 
 async fn open(url: &str) -> Bare {
-    Bare::open(&format!("{url}?loss_pause={PAUSE:?}")).await
+    Bare::open(&format!("{url}?recovery_pause={PAUSE:?}")).await
 }
 
 /// Asks until the key is granted, and returns the token.

@@ -54,7 +54,7 @@ async fn a_token_is_the_server_s_time(db: Db) {
 
 on!(clients_that_catch_up_together_do_not_overshoot: sqlite, postgres, pgbouncer, mysql);
 async fn clients_that_catch_up_together_do_not_overshoot(db: Db) {
-    let url = format!("{}?loss_pause=0s", db.url);
+    let url = format!("{}?recovery_pause=0s", db.url);
     let clients = join_all((0..8).map(|_| Bare::open(&url))).await;
     for _ in 0..3 {
         reset_counter(&db).await;

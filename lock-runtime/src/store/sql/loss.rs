@@ -12,20 +12,19 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::database::{Database, SqlErrorKind};
-use super::journal::{self, micros};
-use super::transaction::{Append, Durability, LeaseTransaction};
+use super::transaction::{Durability, LeaseTransaction};
 use crate::duration::parse_duration;
 use crate::log;
 use crate::store::{Client, StoreError, StoreToken, StoreUrl};
 
 /// As long as the default lease.
 const DEFAULT_PAUSE: Duration = Duration::from_secs(30);
-const LONGEST_PAUSE: Duration = Duration::from_hours(24);
+const LONGEST_PAUSE: Duration = Duration::from_hours(1);
 
 /// The key of the row whose `expires_at` is the end of the pause. Its queue is empty.
 const PAUSE_KEY: &str = "\0pause";
 
-pub(super) struct LossPause {
+pub(super) struct RecoveryPause {
     length: Duration,
     client: Client,
     /// The highest token that was committed durably since the last pause.
@@ -33,12 +32,12 @@ pub(super) struct LossPause {
     ends: Mutex<Instant>,
 }
 
-impl LossPause {
-    /// Takes the `loss_pause` parameter.
+impl RecoveryPause {
+    /// Takes the `recovery_pause` parameter.
     pub fn take(url: &mut StoreUrl, client: &Client) -> Result<Self, StoreError> {
         let length = url.take_parsed(
-            "loss_pause",
-            "a duration of up to a day, such as 30s",
+            "recovery_pause",
+            "a duration of up to 1h, such as 30s",
             |text| {
                 parse_duration(text)
                     .ok()
@@ -62,7 +61,7 @@ impl LossPause {
         let left = self.left()?;
         Some(StoreError::unavailable(format!(
             "the database has lost recent writes, so nothing is granted for another {left:.1?}, \
-             while the leases that it forgot run out (the URL's `loss_pause`)"
+             while the leases that it forgot run out (the URL's `recovery_pause`)"
         )))
     }
 
@@ -100,7 +99,9 @@ impl LossPause {
             self.start(self.length);
         }
         if let Some(left) = self.left().filter(|_| pause_left <= 0) {
-            database.write(connection, &announcement(left)).await?;
+            let (key, version) = (PAUSE_KEY.into(), fastrand::i64(..));
+            let announcement = LeaseTransaction::revoke(key, version, left, Durability::Lease);
+            database.write(connection, &announcement).await?;
         }
         if counter < highest_token {
             self.highest_token.store(0, Relaxed);
@@ -122,20 +123,5 @@ impl LossPause {
             self.client.reconnected();
         }
         *ends = (now + length.min(LONGEST_PAUSE)).max(*ends);
-    }
-}
-
-/// Writes the row that makes other clients pause for `length`.
-fn announcement(length: Duration) -> LeaseTransaction {
-    let append = Append {
-        key: PAUSE_KEY.into(),
-        version: fastrand::i64(..),
-        span: micros(length),
-        records: journal::REVOKE.to_owned(),
-    };
-    LeaseTransaction {
-        appends: vec![append],
-        durability: Durability::Lease,
-        ..LeaseTransaction::default()
     }
 }

@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
 use super::database::{Database, LeaseRow, SqlError, SqlErrorKind};
-use super::loss::LossPause;
+use super::loss::RecoveryPause;
 use super::transaction::{LeaseTransaction, Written};
 use crate::backoff::Backoff;
 use crate::store::STORE_TIMEOUT;
@@ -37,14 +37,14 @@ type Call<D, A, T> =
 
 pub(super) struct ConnectionPool<D: Database> {
     pub database: D,
-    pub loss: LossPause,
+    pub loss: RecoveryPause,
     /// The one that was used last is at the end.
     idle: Mutex<Vec<(D::Connection, Instant)>>,
     permits: Semaphore,
 }
 
 impl<D: Database> ConnectionPool<D> {
-    pub fn new(database: D, loss: LossPause) -> Self {
+    pub fn new(database: D, loss: RecoveryPause) -> Self {
         Self {
             database,
             loss,
@@ -65,7 +65,7 @@ impl<D: Database> ConnectionPool<D> {
     }
 
     pub async fn look_for_loss(&self) -> Result<(), SqlError> {
-        let look: Call<D, LossPause, _> =
+        let look: Call<D, RecoveryPause, _> =
             |database, connection, loss| Box::pin(loss.look(database, connection));
         self.call_idempotent(look, &self.loss).await
     }

@@ -13,11 +13,11 @@ use super::batch;
 use super::database::{Database, LeaseRow, SqlError, SqlErrorKind};
 use super::deferred::DeferredWrites;
 use super::journal::{self, Replay};
-use super::loss::LossPause;
+use super::loss::RecoveryPause;
 use super::pool::ConnectionPool;
 use super::row_cache::CachedRow;
 use super::select::PAGE;
-use super::transaction::{Append, Compaction, Durability, LeaseTransaction, Version};
+use super::transaction::{Compaction, Durability, LeaseTransaction, Version};
 use crate::store::{
     Answer, Client, Holder, LockInfo, Mode, Request, STORE_TIMEOUT, Store, StoreError, async_trait,
     within,
@@ -47,7 +47,7 @@ pub(super) struct SqlStore<D: Database> {
 /// Creates the tables if they are missing, and checks that the role may use them.
 pub(super) async fn start<D: Database>(
     database: D,
-    loss: LossPause,
+    loss: RecoveryPause,
     client: Client,
 ) -> Result<Arc<dyn Store>, StoreError> {
     let store = Arc::new(SqlStore {
@@ -162,17 +162,8 @@ impl<D: Database> SqlStore<D> {
         durability: Durability,
     ) -> Result<usize, SqlError> {
         let version = self.next_version();
-        let append = Append {
-            key: key.clone(),
-            version,
-            span: 0,
-            records: journal::REVOKE.to_owned(),
-        };
-        let transaction = LeaseTransaction {
-            appends: vec![append],
-            durability,
-            ..LeaseTransaction::default()
-        };
+        let transaction =
+            LeaseTransaction::revoke(key.clone(), version, Duration::ZERO, durability);
         let written = self.pool.write(&transaction).await?;
         let row = written.appended.get(&version);
         let journal = row.map_or("", |row| &row.journal);

@@ -1,10 +1,11 @@
 //! The writes of one transaction, and what comes back.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use hashbrown::{HashMap, HashSet};
 
-use super::journal::{Replay, micros};
+use super::journal::{REVOKE, Replay, micros};
 use crate::store::ClientId;
 
 /// Names one append to one row, and never repeats. A compaction leaves it as it is.
@@ -101,6 +102,21 @@ impl Appended {
 impl LeaseTransaction {
     /// A journal with this many records is worth a write to shorten it.
     const COMPACT_AT: usize = 8;
+
+    /// Appends a `revoke` to the key's row, and keeps the row for at least `span`.
+    pub fn revoke(key: Arc<str>, version: Version, span: Duration, durability: Durability) -> Self {
+        let append = Append {
+            key,
+            version,
+            span: micros(span),
+            records: REVOKE.to_owned(),
+        };
+        Self {
+            appends: vec![append],
+            durability,
+            ..Self::default()
+        }
+    }
 
     pub fn is_empty(&self) -> bool {
         self.appends.len() + self.deletes.len() + self.compactions.len() + self.wakes.len() == 0

@@ -13,7 +13,7 @@ use sqlx::{AssertSqlSafe, Connection, MySqlConnection};
 
 use self::options::MySqlOptions;
 use super::database::{Database, LeaseRow, SqlErrorKind, table_name};
-use super::loss::LossPause;
+use super::loss::RecoveryPause;
 use super::pool::IDLE_LIMIT;
 use super::server::{CONNECTIONS, read_only};
 use super::store::start;
@@ -34,7 +34,7 @@ struct MySql {
 
 pub(crate) async fn open(mut url: StoreUrl, client: Client) -> Result<Arc<dyn Store>, StoreError> {
     let tables = Tables::new(Dialect::MySql, &table_name(&mut url))?;
-    let loss = LossPause::take(&mut url, &client)?;
+    let loss = RecoveryPause::take(&mut url, &client)?;
     let options = MySqlOptions::parse(url)?;
     start(MySql { options, tables }, loss, client).await
 }

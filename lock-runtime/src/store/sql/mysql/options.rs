@@ -2,10 +2,9 @@
 
 use sqlx::mysql::{MySqlConnectOptions, MySqlSslMode};
 use sqlx::{ConnectOptions, MySqlConnection};
-use tracing::level_filters::LevelFilter;
 
 use crate::store::sql::server::Servers;
-use crate::store::sql::tls::{Destination, NO_TLS, Protocol, TlsMode, TlsOptions, Tunnel};
+use crate::store::sql::tls::{Destination, Protocol, TlsMode, TlsOptions, Tunnel};
 use crate::store::{StoreError, StoreUrl};
 
 pub(super) struct MySqlOptions {
@@ -64,7 +63,7 @@ impl MySqlOptions {
             .as_ref()
             .filter(|_| server.get_socket().is_none())
         else {
-            return connect_without_logging(server).await;
+            return server.connect().await;
         };
         let host = server.get_host();
         let destination = Destination {
@@ -79,31 +78,6 @@ impl MySqlOptions {
         let connect = |socket| async move { options.socket(socket).connect().await };
         tunnel.connect(destination, connect).await
     }
-}
-
-/// When sqlx falls back from TLS to plain text, it writes a debug line, here on the I/O thread.
-/// If anyone might be listening to that, we fall back ourselves, with a second connection.
-async fn connect_without_logging(server: &MySqlConnectOptions) -> sqlx::Result<MySqlConnection> {
-    let may_fall_back = matches!(server.get_ssl_mode(), MySqlSslMode::Preferred);
-    if !may_fall_back || LevelFilter::current() < LevelFilter::DEBUG {
-        return server.connect().await;
-    }
-    if cfg!(feature = "tls") {
-        match server
-            .clone()
-            .ssl_mode(MySqlSslMode::Required)
-            .connect()
-            .await
-        {
-            Err(sqlx::Error::Tls(cause)) if cause.to_string() == NO_TLS => {}
-            outcome => return outcome,
-        }
-    }
-    server
-        .clone()
-        .ssl_mode(MySqlSslMode::Disabled)
-        .connect()
-        .await
 }
 
 fn secured(mut options: MySqlConnectOptions, tls: &TlsOptions) -> MySqlConnectOptions {

@@ -20,7 +20,7 @@ use self::listener::Listener;
 use self::options::PostgresOptions;
 use self::statement::{FETCH_ANSWER, WriteStatement, read_answer};
 use super::database::{Database, LeaseRow, SqlErrorKind};
-use super::loss::LossPause;
+use super::loss::RecoveryPause;
 use super::server::{CONNECTIONS, read_only};
 use super::store::start;
 use super::transaction::{Durability, LeaseTransaction, Written};
@@ -57,7 +57,7 @@ enum SessionKind {
 }
 
 pub(crate) async fn open(mut url: StoreUrl, client: Client) -> Result<Arc<dyn Store>, StoreError> {
-    let loss = LossPause::take(&mut url, &client)?;
+    let loss = RecoveryPause::take(&mut url, &client)?;
     let options = Arc::new(PostgresOptions::parse(url)?);
     let listener = Listener::start(options.clone(), client.clone());
     start(Postgres { options, listener }, loss, client).await

@@ -12,6 +12,7 @@ use std::time::SystemTime;
 use sqlx::{AssertSqlSafe, Row as _, SqliteConnection};
 
 use super::Sqlite;
+use crate::clock::Moment;
 use crate::store::schema::Tables;
 use crate::store::sql::database::Database;
 use crate::store::sql::journal::{self, micros};
@@ -33,30 +34,24 @@ pub(super) struct Boot {
 }
 
 impl Boot {
-    /// `None` where the system cannot tell its boots apart. The wall clock is used there.
-    pub fn current() -> Option<Self> {
-        let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-        let id = i64::from_str_radix(id.replace('-', "").get(..15)?, 16).ok()?;
+    /// Linux names its boots. Elsewhere `session` stands in, since processes that have the file open
+    /// together are in the same boot. `None` where processes do not share a clock of the uptime.
+    pub fn current(session: u32) -> Option<Self> {
+        let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
+        let id = id.and_then(|id| i64::from_str_radix(id.replace('-', "").get(..15)?, 16).ok());
         let offsets = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
         let mut words = (offsets.split_whitespace()).skip_while(|word| *word != "boottime");
         let mut number = |skip| words.nth(skip).and_then(|word| word.parse().ok());
         let (seconds, nanos): (i64, i64) = (number(1).unwrap_or(0), number(0).unwrap_or(0));
-        cfg!(target_os = "linux").then_some(Self {
-            slot: id + 1,
+        cfg!(unix).then_some(Self {
+            slot: id.unwrap_or(session.into()) + 1,
             namespace_offset: seconds * 1_000_000 + nanos / 1000,
         })
     }
 
-    /// In microseconds, suspends included.
+    /// In microseconds.
     fn uptime(&self) -> i64 {
-        #[cfg(target_os = "linux")]
-        let uptime = {
-            let time = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
-            time.tv_sec * 1_000_000 + time.tv_nsec / 1000
-        };
-        #[cfg(not(target_os = "linux"))]
-        let uptime = 0;
-        uptime - self.namespace_offset
+        micros(Moment::now() - Moment::PAST) - self.namespace_offset
     }
 
     /// The wall clock less the uptime.

@@ -3,7 +3,7 @@
 //! A process keeps a deleted or replaced file open, and would not exclude those that open the new
 //! one. So each client checks after every statement that the path still leads to its file. To keep
 //! new clients out until the old ones have gone, it also keeps a shared lock on a hidden file beside
-//! the database, which records the inode that is in use.
+//! the database, which records the inode that is in use and a [session](FileLock::session).
 
 use std::fs::{self, File, Metadata, TryLockError};
 use std::io::{self, Read, Seek, Write};
@@ -34,9 +34,16 @@ pub(super) struct DatabaseFile {
     inode: u64,
 }
 
+/// Keeps out the clients of any file that replaces ours, until it is dropped.
+pub(super) struct FileLock {
+    /// A random number, the same for all clients that have the database open together.
+    pub session: u32,
+    _file: File,
+}
+
 impl DatabaseFile {
-    /// Joins the users of the file at `path`, for as long as the returned lock is kept.
-    pub async fn join(path: &Path) -> Result<(Self, File), StoreError> {
+    /// Joins the users of the file at `path`.
+    pub async fn join(path: &Path) -> Result<(Self, FileLock), StoreError> {
         let failed =
             |error| StoreError::refused(format!("cannot lock the file beside {path:?}: {error}"));
         let metadata = fs::metadata(path).map_err(failed)?;
@@ -46,14 +53,22 @@ impl DatabaseFile {
         };
         let mut lock = open_lock_file(path, &metadata).map_err(failed)?;
         let (started, mut jitter, mut failures) = (Instant::now(), Rng::new(), 0);
-        while !file.try_join(&mut lock).map_err(failed)? {
+        loop {
+            if let Some(session) = file.try_join(&mut lock).map_err(failed)? {
+                return Ok((
+                    file,
+                    FileLock {
+                        session,
+                        _file: lock,
+                    },
+                ));
+            }
             if started.elapsed() > RETRY_FOR {
                 return Err(StoreError::refused(file.replaced()));
             }
             failures += 1;
             sleep(BACKOFF.pause(failures, &mut jitter)).await;
         }
-        Ok((file, lock))
     }
 
     /// Fails if the path now leads to another file, or to none.
@@ -76,26 +91,29 @@ impl DatabaseFile {
         }
     }
 
-    fn try_join(&self, lock: &mut File) -> io::Result<bool> {
-        let ours = self.inode.to_string();
+    /// Takes the shared lock and returns the session, unless another file is in use.
+    fn try_join(&self, lock: &mut File) -> io::Result<Option<u32>> {
+        let ours = format!("{} ", self.inode);
         if is_locked(lock.try_lock())? {
             // Nobody else is there, so our file is the one.
             lock.set_len(0)?;
             lock.rewind()?;
-            lock.write_all(ours.as_bytes())?;
+            write!(lock, "{ours}{}", Rng::new().u32(..))?;
             lock.unlock()?;
         }
         if !is_locked(lock.try_lock_shared())? {
-            return Ok(false);
+            return Ok(None);
         }
-        let mut in_use = Vec::new();
+        let mut in_use = String::new();
         lock.rewind()?;
-        lock.read_to_end(&mut in_use)?;
-        if in_use != ours.as_bytes() {
+        lock.read_to_string(&mut in_use)?;
+        let session = in_use
+            .strip_prefix(&ours)
+            .and_then(|rest| rest.parse().ok());
+        if session.is_none() {
             lock.unlock()?;
-            return Ok(false);
         }
-        Ok(true)
+        Ok(session)
     }
 
     fn replaced(&self) -> String {

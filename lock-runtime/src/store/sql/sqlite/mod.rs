@@ -8,7 +8,6 @@ mod clock;
 mod file;
 mod script;
 
-use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,10 +17,10 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, SqliteConnection};
 
 use self::clock::{Boot, wall_clock};
-use self::file::DatabaseFile;
+use self::file::{DatabaseFile, FileLock};
 use self::script::UNSYNCED;
 use super::database::{Database, LeaseRow, SqlError, SqlErrorKind, table_name};
-use super::loss::LossPause;
+use super::loss::RecoveryPause;
 use super::store::start;
 use super::transaction::{LeaseTransaction, Written};
 use crate::store::schema::Tables;
@@ -32,8 +31,7 @@ struct Sqlite {
     tables: Tables,
     boot: Option<Boot>,
     file: DatabaseFile,
-    /// Keeps out the clients of a file that has replaced ours.
-    _file_lock: File,
+    _file_lock: FileLock,
 }
 
 pub(crate) async fn open(mut url: StoreUrl, client: Client) -> Result<Arc<dyn Store>, StoreError> {
@@ -43,14 +41,14 @@ pub(crate) async fn open(mut url: StoreUrl, client: Client) -> Result<Arc<dyn St
         "rw" => Some(false),
         _ => None,
     })?;
-    let loss = LossPause::take(&mut url, &client)?;
+    let loss = RecoveryPause::take(&mut url, &client)?;
     url.finish()?;
     let path = absolute_path(&url.path)?;
     let options = SqliteConnectOptions::new()
         .filename(&path)
         .disable_statement_logging();
     touch(&options.clone().create_if_missing(create.unwrap_or(true))).await?;
-    let (file, _file_lock) = DatabaseFile::join(&path).await?;
+    let (file, lock) = DatabaseFile::join(&path).await?;
     tokio::spawn(file.clone().watch(client.clone()));
     let options = options
         .journal_mode(SqliteJournalMode::Wal)
@@ -59,14 +57,14 @@ pub(crate) async fn open(mut url: StoreUrl, client: Client) -> Result<Arc<dyn St
         .busy_timeout(Duration::ZERO)
         // Room for all of a transaction's rows, so that the worker commits without waiting for us.
         .row_buffer_size(4096);
-    let boot = Boot::current();
+    let boot = Boot::current(lock.session);
     start(
         Sqlite {
             options,
             tables,
             boot,
             file,
-            _file_lock,
+            _file_lock: lock,
         },
         loss,
         client,

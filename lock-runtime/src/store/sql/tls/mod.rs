@@ -11,10 +11,6 @@ use crate::store::{StoreError, StoreUrl};
 /// In place of a CA file, this means the system's roots.
 const SYSTEM_ROOTS: &str = "system";
 
-/// What sqlx says of a server without TLS.
-#[allow(dead_code, reason = "which stores are built depends on the features")]
-pub(super) const NO_TLS: &str = "server does not support TLS";
-
 /// The server at the far end of a [`Tunnel`].
 #[allow(dead_code, reason = "only a build with TLS reads it")]
 pub(super) struct Destination<'a> {

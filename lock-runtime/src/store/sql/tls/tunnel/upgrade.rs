@@ -80,7 +80,7 @@ impl Tunnel {
 }
 
 fn no_tls() -> sqlx::Error {
-    sqlx::Error::Tls(crate::store::sql::tls::NO_TLS.into())
+    sqlx::Error::Tls("server does not support TLS".into())
 }
 
 /// The flags follow the server's version, which ends in a zero, and 13 more bytes.
