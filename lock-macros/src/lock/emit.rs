@@ -39,7 +39,7 @@ pub fn guarded_work(
     let request = local(REQUEST);
     let start = start(&lock.keys, function, runtime);
     let settings = settings(lock, runtime);
-    let stacked = stacked.map(|locks| quote!(.stacked(#locks)));
+    let stacked = stacked.map(|locks| quote!(.delayed_locks(#locks)));
     let run = run(lock, function, &start);
     let result = function.flatten(&quote!(#request.#run));
     quote! {

@@ -10,10 +10,10 @@ use std::sync::Arc;
 use compact_str::CompactString;
 use smallvec::SmallVec;
 
-use super::BodyRules;
+use super::Rules;
 use super::lease::Waiters;
 use crate::clock::Moment;
-use crate::engine::{Engine, Event, Intent, Outcome, PICKUP_TIME, RenewalPolicy, Stage, Waiter};
+use crate::engine::{Engine, Event, Intent, PICKUP_TIME, RenewalPolicy, Stage, Waiter};
 use crate::error::{ErrorKind, LockError};
 use crate::store::StoreError;
 
@@ -25,7 +25,7 @@ pub(crate) struct Plan {
     /// In byte order, without repeats.
     pub keys: Keys,
     pub intent: Intent,
-    pub rules: BodyRules,
+    pub rules: Rules,
 }
 
 /// The keys that a call holds or awaits. Dropping it leaves the queue or releases, in the
@@ -35,12 +35,6 @@ pub(super) struct HeldKeys {
     pub waiters: Waiters,
     /// When the engine must next be shown that the caller is still being polled.
     show_life_at: Moment,
-}
-
-/// Why an attempt to acquire ended without a key.
-enum Miss {
-    Refused(LockError),
-    Evicted,
 }
 
 impl HeldKeys {
@@ -60,13 +54,13 @@ impl HeldKeys {
             let now = Moment::now();
             match outcome.and_then(|()| held.pick_up(now)) {
                 Ok(()) => return Ok(held),
-                Err(Miss::Refused(error)) => return Err(error),
-                Err(Miss::Evicted) if is_last_try => {
+                Err(LockError::Lost { .. }) if is_last_try => {
                     let cause = StoreError::unavailable("the lease ended before the body began");
                     return Err(ErrorKind::Store(cause).at(&keys[0], &plan.engine.name));
                 }
                 // No body has run, so nothing is lost. A caller whose wait is over still gets a try.
-                Err(Miss::Evicted) => is_last_try = intent.wait_until <= now,
+                Err(LockError::Lost { .. }) => is_last_try = intent.wait_until <= now,
+                Err(error) => return Err(error),
             }
             intent.wait_until = intent.wait_until.max(now);
         }
@@ -88,7 +82,11 @@ impl HeldKeys {
         kind.at(waiter.name(), &self.engine.name)
     }
 
-    async fn add_in_order(&mut self, keys: &[CompactString], wanted: Intent) -> Result<(), Miss> {
+    async fn add_in_order(
+        &mut self,
+        keys: &[CompactString],
+        wanted: Intent,
+    ) -> Result<(), LockError> {
         let mut intent = wanted;
         if intent.terms.policy != RenewalPolicy::Unbounded {
             intent.terms.policy = RenewalPolicy::Provisional;
@@ -114,7 +112,7 @@ impl HeldKeys {
                         run = keys.len().min(2 * run);
                         continue;
                     }
-                    Err(miss) if intent.wait_until <= now => return Err(miss),
+                    Err(error) if intent.wait_until <= now => return Err(error),
                     Err(_) => run = 2 * (self.waiters.len() - before) + 2,
                 }
             }
@@ -128,27 +126,25 @@ impl HeldKeys {
         Ok(())
     }
 
-    /// Asks for `keys` together. At the first miss, it keeps only those before.
-    async fn add(&mut self, keys: &[CompactString], intent: Intent) -> Result<(), Miss> {
+    /// Asks for `keys` together. At the first refusal, it keeps only those before.
+    async fn add(&mut self, keys: &[CompactString], intent: Intent) -> Result<(), LockError> {
         let (first, namespace) = (self.waiters.len(), self.engine.client.namespace());
         let waiters = keys.iter().map(|key| Waiter::new(namespace, key, intent));
         self.waiters.extend(waiters);
         self.engine.handle(Event::Enter(&self.waiters[first..]));
         for place in first..self.waiters.len() {
-            let miss = match self.outcome(place).await {
-                Outcome::Granted(_) => continue,
-                Outcome::Refused(kind) => Miss::Refused(self.error(kind, &self.waiters[place])),
-                Outcome::Evicted => Miss::Evicted,
-            };
-            self.engine.handle(Event::Leave(&self.waiters[place..]));
-            self.waiters.truncate(place);
-            return Err(miss);
+            if let Err(refusal) = self.outcome(place).await {
+                let error = self.error(refusal, &self.waiters[place]);
+                self.engine.handle(Event::Leave(&self.waiters[place..]));
+                self.waiters.truncate(place);
+                return Err(error);
+            }
         }
         Ok(())
     }
 
     /// Waits for one key, and meanwhile keeps the call's other keys from being taken back.
-    async fn outcome(&mut self, place: usize) -> Outcome {
+    async fn outcome(&mut self, place: usize) -> Result<i64, ErrorKind> {
         loop {
             let pause = async {
                 self.engine
@@ -169,13 +165,14 @@ impl HeldKeys {
         }
     }
 
-    fn pick_up(&self, now: Moment) -> Result<(), Miss> {
+    fn pick_up(&self, now: Moment) -> Result<(), LockError> {
         self.waiters.iter().try_for_each(|waiter| {
             let mut status = waiter.status();
             status.stage = Stage::PickedUp;
-            match status.is_stopped {
-                true => Err(Miss::Refused(self.error(ErrorKind::Closed, waiter))),
-                false => status.is_held(now).then_some(()).ok_or(Miss::Evicted),
+            match (status.is_stopped, status.is_held(now)) {
+                (false, true) => Ok(()),
+                (false, false) => Err(self.error(ErrorKind::Lost, waiter)),
+                (true, _) => Err(self.error(ErrorKind::Closed, waiter)),
             }
         })
     }

@@ -11,7 +11,7 @@ use tokio::task;
 
 use super::acquire::HeldKeys;
 use super::reentry::{Borrowed, Gates};
-use super::{BodyRules, Lease, OnLost};
+use super::{Lease, OnLost, Rules};
 use crate::clock::Moment;
 use crate::store::Mode;
 
@@ -25,7 +25,7 @@ pub(super) struct Frame {
     pub gates: Gates,
     /// What the call asked for, which may be weaker than a hold that it borrowed.
     pub mode: Mode,
-    pub rules: BodyRules,
+    pub rules: Rules,
     /// The body is a transaction, which is rolled back if it is dropped.
     pub rolls_back: AtomicBool,
     /// A `COMMIT` has been sent, so the call returns its outcome even if the lease ends.

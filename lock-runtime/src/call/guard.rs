@@ -33,10 +33,10 @@ impl Guard {
     ///
     /// [`LockError::Lost`] if the lease ended first, and [`LockError::Backend`] if the store
     /// failed. The release is then retried in the background until the lease has run out.
-    pub async fn release(self) -> Result<(), LockError> {
+    pub async fn release(mut self) -> Result<(), LockError> {
         let held = self.0.lost(|_| false).map_or(Ok(()), Err);
-        let released = self.0.end(held.as_ref().err()).await;
-        held.and(released)
+        self.0.span.conclude(held.as_ref().err());
+        held.and(self.0.end().await)
     }
 
     /// [`release`](Self::release), for a thread that may block.
@@ -44,10 +44,9 @@ impl Guard {
         block_on(self.release())
     }
 
-    pub(crate) async fn acquire(plan: &Plan) -> Result<Self, LockError> {
-        let call = Call::start(plan).await?;
+    pub(crate) fn new(call: Call) -> Self {
         call.mark_used();
-        Ok(Self(call))
+        Self(call)
     }
 
     pub(crate) async fn acquire_when<F: Future<Output = bool>>(
@@ -57,14 +56,14 @@ impl Guard {
         let (mut failures, mut jitter) = (0u32, fastrand::Rng::new());
         loop {
             // The hold stays unused, so being cancelled in the condition leaves no minimum hold.
-            let call = Call::start(plan).await?;
+            let mut call = Call::start(plan).await?;
             let met = call.run(pin!(Some(async { condition().await }))).await;
             if matches!(met, Ok(true)) && call.lease().is_held() {
-                call.mark_used();
-                return Ok(Self(call));
+                return Ok(Self::new(call));
             }
+            call.span.conclude(met.as_ref().err());
             // A failed release is retried, and a store that stays down fails the next acquire.
-            let _ = call.end(met.as_ref().err()).await;
+            let _ = call.end().await;
             let left = plan.intent.wait_until - Moment::now();
             if left.is_zero() {
                 met?;

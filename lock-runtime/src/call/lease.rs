@@ -9,7 +9,7 @@ use futures_util::stream::FuturesUnordered;
 use smallvec::SmallVec;
 
 use crate::clock::Moment;
-use crate::engine::{Outcome, Status, Waiter};
+use crate::engine::{Status, Waiter};
 use crate::store::Mode;
 
 pub(super) type Waiters = SmallVec<[Arc<Waiter>; 1]>;
@@ -54,12 +54,7 @@ impl Lease {
     /// How long the hold is certain without another renewal.
     pub fn remaining(&self) -> Duration {
         let deadlines = self.waiters.iter().map(|waiter| waiter.status().deadline);
-        let remaining = deadlines.min().unwrap_or_default() - Moment::now();
-        if self.is_held() {
-            remaining
-        } else {
-            Duration::ZERO
-        }
+        deadlines.min().unwrap_or_default() - Moment::now()
     }
 
     /// Completes when the lease is lost or the hold ends. Cancelling it changes nothing.
@@ -99,7 +94,7 @@ impl Lease {
 
 fn token(waiter: &Waiter) -> i64 {
     match waiter.status().outcome {
-        Some(Outcome::Granted(token)) => token,
+        Some(Ok(token)) => token,
         _ => unreachable!("a lease is handed out only once its keys are granted"),
     }
 }

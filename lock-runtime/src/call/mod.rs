@@ -16,4 +16,4 @@ pub(crate) use self::frame::{is_any_lost, is_guarded};
 pub use self::guard::Guard;
 pub use self::lease::Lease;
 pub use self::run::OnLost;
-pub(crate) use self::run::{BodyRules, Call};
+pub(crate) use self::run::{Call, Purpose, Rules};

@@ -3,17 +3,15 @@
 //! The inner call borrows the key from the nearest frame that has it, and passes that frame's gate
 //! for the key. Inner calls that are joined in one task exclude each other at the gate.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use compact_str::CompactString;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::coop::unconstrained;
 
-use super::acquire::Plan;
 use super::frame::{self, Frame};
+use super::{Keys, Plan, Purpose};
 use crate::clock::Moment;
 use crate::engine::Waiter;
 use crate::error::{ErrorKind, LockError};
@@ -33,20 +31,15 @@ pub(super) struct Borrowed {
 }
 
 /// Borrows what the enclosing calls hold of the plan's keys, and returns the keys that are left.
-pub(super) async fn borrow(
-    plan: &Plan,
-) -> Result<(Vec<Borrowed>, Cow<'_, [CompactString]>), LockError> {
-    if !plan.intent.is_nested {
-        return Ok((Vec::new(), Cow::Borrowed(&plan.keys)));
-    }
+pub(super) async fn borrow(plan: &Plan) -> Result<(Vec<Borrowed>, Keys), LockError> {
     let (frames, wanted) = (frame::enclosing(), plan.intent.terms);
-    let (mut borrowed, mut missing) = (Vec::new(), Vec::new());
+    let (mut borrowed, mut missing) = (Vec::new(), Keys::new());
     for key in &plan.keys {
         let Some((frame, waiter)) = lender(&frames, plan, key) else {
             missing.push(key.clone());
             continue;
         };
-        let passed = if !plan.rules.is_reentrant {
+        let passed = if plan.rules.purpose == Purpose::Guard {
             if wanted.mode.admits([waiter.intent.terms.mode]) {
                 missing.push(key.clone());
                 continue;
@@ -70,7 +63,7 @@ pub(super) async fn borrow(
             _lender: Arc::clone(frame),
         });
     }
-    Ok((borrowed, missing.into()))
+    Ok((borrowed, missing))
 }
 
 fn lender<'f>(
@@ -110,18 +103,16 @@ async fn pass_gate(
         biased;
         Ok(guard) = unconstrained(gate.acquire_many_owned(permits)) => guard,
         // While this thread is blocked, the siblings cannot run, and so cannot end.
-        () = async {}, if plan.rules.is_blocking => {
+        () = async {}, if plan.rules.purpose == Purpose::PlainFunction => {
             let reason = "a plain function cannot wait for an async call in its own task";
             return Err(ErrorKind::Deadlock(reason.to_owned()));
         }
         () = async { until(plan.intent.wait_until).await } => return Err(ErrorKind::Busy),
     };
     let delay_until = waiter.status().delay_until;
-    if delay_until <= Moment::now() {
-        return Ok(guard);
+    if delay_until > Moment::now() {
+        until(delay_until.min(plan.intent.wait_until)).await;
     }
-    until(delay_until.min(plan.intent.wait_until)).await;
-    (delay_until <= plan.intent.wait_until)
-        .then_some(guard)
-        .ok_or(ErrorKind::Busy)
+    let is_in_time = delay_until <= plan.intent.wait_until.max(Moment::now());
+    is_in_time.then_some(guard).ok_or(ErrorKind::Busy)
 }

@@ -30,23 +30,28 @@ pub enum OnLost {
     Finish,
 }
 
+/// What a lock is taken for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Future,
+    PlainFunction,
+    Guard,
+}
+
 /// How a call treats its body.
 #[derive(Clone, Copy)]
-pub(crate) struct BodyRules {
+pub(crate) struct Rules {
+    pub purpose: Purpose,
     pub on_lost: OnLost,
-    /// Whether the caller's thread stands still while it waits.
-    pub is_blocking: bool,
-    /// Whether the call may borrow keys from those around it. A guard may not.
-    pub is_reentrant: bool,
     pub lock_delay: Duration,
     /// How many locks the body leaves a lock delay on: this one, and those stacked above it on the
-    /// same function. It is 0 where the body only takes another lock, or checks a condition.
+    /// same function. It is 0 where the body only takes another lock, or checks a guard's condition.
     pub delayed_locks: usize,
 }
 
 pub(crate) struct Call {
     frame: Arc<Frame>,
-    span: PhaseSpan,
+    pub span: PhaseSpan,
 }
 
 /// A body that has yet to be dropped.
@@ -110,7 +115,8 @@ impl Call {
         // This reads no clock, since the engine marks a lease that has run out.
         let is_over = |status: &mut Status| status.is_stopped || status.deadline == Moment::PAST;
         let mut interruption = pin!(self.lease().any(is_over).fuse());
-        let must_stop = |status: &Status| status.is_stopped && !self.frame.rules.is_blocking;
+        let is_plain = self.frame.rules.purpose == Purpose::PlainFunction;
+        let must_stop = |status: &Status| status.is_stopped && !is_plain;
         poll_fn(|cx| {
             let _entered = self.span.enter();
             self.check(must_stop)?;
@@ -129,18 +135,11 @@ impl Call {
     }
 
     /// Releases, unless a re-entrant call or a commit still shares the hold.
-    pub fn end(
-        mut self,
-        error: Option<&LockError>,
-    ) -> impl Future<Output = Result<(), LockError>> + use<> {
-        self.span.conclude(error);
-        let own = Arc::into_inner(self.frame).map(|frame| frame.own);
-        async {
-            match own {
-                Some(own) => own.release().await,
-                None => Ok(()),
-            }
-        }
+    pub async fn end(self) -> Result<(), LockError> {
+        let Some(own) = Arc::into_inner(self.frame).map(|frame| frame.own) else {
+            return Ok(());
+        };
+        own.release().await
     }
 
     /// `Lost`, if the body may be cancelled and its lease is over or passes the test.
@@ -168,11 +167,10 @@ impl<F> Drop for Body<'_, F> {
         frame.enter(|| {
             self.future.set(None);
             if self.is_halfway && !frame.rolls_back.load(Relaxed) {
-                let frames = frame::enclosing()
-                    .into_iter()
-                    .take(frame.rules.delayed_locks);
-                for frame in frames.filter(|frame| frame.mode != Mode::Shared) {
-                    frame.delay_release(Moment::now() + frame.rules.lock_delay);
+                for frame in frame::enclosing().iter().take(frame.rules.delayed_locks) {
+                    if frame.mode != Mode::Shared {
+                        frame.delay_release(Moment::now() + frame.rules.lock_delay);
+                    }
                 }
             }
         });

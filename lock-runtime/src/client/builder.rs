@@ -8,12 +8,10 @@ use futures_util::future::try_join_all;
 
 use super::ambient::INSTALLED;
 use super::options::DEFAULT_LOCK_DELAY;
-use super::{Backend, Backends, Locks};
-use crate::LockError;
+use super::{Backend, Locks};
 use crate::duration::parse_duration;
-use crate::engine::block_on;
-use crate::engine::{Engine, IoThread};
-use crate::error::ErrorKind;
+use crate::engine::{Engine, IoThread, block_on};
+use crate::error::{ErrorKind, LockError};
 use crate::store::open::open;
 use crate::store::{Client, Store, StoreError, StoreUrl, within};
 
@@ -73,11 +71,8 @@ impl LocksBuilder {
         let default = self.check()?;
         let io = IoThread::get()
             .map_err(|error| ErrorKind::Store(StoreError::unavailable(error)).at("", ""))?;
-        let namespace = self
-            .namespace
-            .unwrap_or_else(|| DEFAULT_NAMESPACE.to_owned());
         let connections = self.backends.into_iter().map(|(name, source)| {
-            let namespace = namespace.clone();
+            let namespace = self.namespace.clone().unwrap_or(DEFAULT_NAMESPACE.into());
             async move {
                 within(CONNECT_TIMEOUT, source.connect(io, &name, namespace))
                     .await
@@ -85,20 +80,15 @@ impl LocksBuilder {
                     .map_err(|error| ErrorKind::Store(error).at("", &name))
             }
         });
-        let all = io.spawn(try_join_all(connections)).await?;
-        let inner = Arc::new(Backends { all, default });
-        Ok(Locks { inner })
+        let backends = io.spawn(try_join_all(connections)).await?.into();
+        Ok(Locks { backends, default })
     }
 
     /// [`connect`](Self::connect)s, and makes the result serve every attribute in the process.
     /// A second install is an error.
     pub async fn install(self) -> Result<Locks, LockError> {
-        let twice = || {
-            invalid(
-                "",
-                "a `Locks` is installed already; `connect` makes a further one",
-            )
-        };
+        const TWICE: &str = "a `Locks` is installed already; `connect` makes a further one";
+        let twice = || invalid("", TWICE);
         if INSTALLED.get().is_some() {
             return Err(twice());
         }
@@ -117,40 +107,29 @@ impl LocksBuilder {
         block_on(self.install())
     }
 
-    fn names(&self) -> Vec<&str> {
-        self.backends.iter().map(|(name, _)| &**name).collect()
-    }
-
     /// Checks the names, and returns the place of the default backend.
     fn check(&self) -> Result<Option<usize>, LockError> {
-        let names = self.names();
+        let names: Vec<&str> = self.backends.iter().map(|(name, _)| &**name).collect();
         for (place, name) in names.iter().enumerate() {
             // Swapped arguments would put the URL, and its password, in every error.
             if name.is_empty() || name.contains("://") {
-                return Err(invalid(
-                    "",
-                    "`backend` takes a name first, and then the URL",
-                ));
+                let reason = "`backend` takes a name first, and then the URL";
+                return Err(invalid("", reason));
             }
             if names[..place].contains(name) {
                 return Err(invalid(name, "two backends have this name"));
             }
         }
         let missing = |name, reason| ErrorKind::NotConfigured(reason).at("", name);
-        match (&self.default, names.len()) {
-            (_, 0) => Err(missing(
-                "",
-                "add a store with `backend(name, url)`".to_owned(),
-            )),
-            (None, count) => Ok((count == 1).then_some(0)),
-            (Some(default), _) => match names.iter().position(|name| name == default) {
-                None => Err(missing(
-                    default,
-                    format!("the default must be one of {names:?}"),
-                )),
-                found => Ok(found),
-            },
+        if names.is_empty() {
+            return Err(missing("", "add a store with `backend(name, url)`".into()));
         }
+        let Some(default) = &self.default else {
+            return Ok((names.len() == 1).then_some(0));
+        };
+        let place = names.iter().position(|name| name == default);
+        let unknown = || missing(default, format!("the default must be one of {names:?}"));
+        place.map(Some).ok_or_else(unknown)
     }
 }
 

@@ -23,12 +23,8 @@ use crate::observe::Origin;
 /// Two `Locks` in one process contend as two processes would.
 #[derive(Clone)]
 pub struct Locks {
-    inner: Arc<Backends>,
-}
-
-struct Backends {
     /// Never empty.
-    all: Vec<Backend>,
+    backends: Arc<[Backend]>,
     default: Option<usize>,
 }
 
@@ -58,10 +54,9 @@ impl Locks {
     }
 
     fn backend(&self, name: Option<&str>) -> Result<Backend, ErrorKind> {
-        let Backends { all, default } = &*self.inner;
         let found = match name {
-            Some(name) => all.iter().find(|backend| &*backend.engine.name == name),
-            None => default.map(|place| &all[place]),
+            Some(name) => self.backends.iter().find(|b| &*b.engine.name == name),
+            None => self.default.map(|place| &self.backends[place]),
         };
         found.cloned().ok_or_else(|| {
             let problem = match name {
@@ -77,7 +72,7 @@ impl Locks {
     }
 
     fn engines(&self) -> impl Iterator<Item = &Engine> {
-        self.inner.all.iter().map(|backend| &*backend.engine)
+        self.backends.iter().map(|backend| &*backend.engine)
     }
 }
 

@@ -1,9 +1,10 @@
 //! Looking at a store's locks, and ending one, from outside.
 
+use std::sync::Arc;
+
 use super::Locks;
 use super::options::{check_key, excerpt};
-use crate::LockError;
-use crate::error::ErrorKind;
+use crate::error::{ErrorKind, LockError};
 use crate::store::{LockInfo, STORE_TIMEOUT, within};
 
 impl Locks {
@@ -12,17 +13,12 @@ impl Locks {
     pub async fn list(&self, backend: &str, prefix: &str) -> Result<Vec<LockInfo>, LockError> {
         let error = |kind: ErrorKind| kind.at("", backend);
         let engine = self.backend(Some(backend)).map_err(error)?.engine;
-        let (store, prefix) = (
-            engine.store.clone(),
-            [engine.client.namespace(), prefix].concat(),
-        );
-        let listing = engine
-            .io
-            .spawn(async move { store.list(&prefix).await })
-            .await;
-        let mut locks = listing.map_err(ErrorKind::Store).map_err(error)?;
+        let namespace = engine.client.namespace();
+        let (store, prefix) = (Arc::clone(&engine.store), [namespace, prefix].concat());
+        let listing = engine.io.spawn(async move { store.list(&prefix).await });
+        let mut locks = listing.await.map_err(ErrorKind::Store).map_err(error)?;
         for lock in &mut locks {
-            if let Some(name) = lock.key.strip_prefix(engine.client.namespace()) {
+            if let Some(name) = lock.key.strip_prefix(namespace) {
                 lock.key = name.to_owned();
             }
         }
@@ -37,14 +33,10 @@ impl Locks {
     pub async fn revoke(&self, backend: &str, key: &str) -> Result<usize, LockError> {
         let error = |kind: ErrorKind| kind.at(excerpt(key), backend);
         let engine = self.backend(Some(backend)).map_err(error)?.engine;
-        check_key(key).map_err(error)?;
-        let (store, key) = (
-            engine.store.clone(),
-            [engine.client.namespace(), key].concat(),
-        );
-        let revoked = engine
-            .io
-            .spawn(async move { within(STORE_TIMEOUT, store.revoke(&key)).await? });
-        revoked.await.map_err(ErrorKind::Store).map_err(error)
+        check_key(key, backend)?;
+        let (io, key) = (engine.io, [engine.client.namespace(), key].concat());
+        let revoked = async move { within(STORE_TIMEOUT, engine.store.revoke(&key)).await? };
+        let revoked = io.spawn(revoked).await;
+        revoked.map_err(ErrorKind::Store).map_err(error)
     }
 }

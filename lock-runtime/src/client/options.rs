@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::call::{Keys, OnLost};
 use crate::engine::{RenewalPolicy, Terms};
-use crate::error::ErrorKind;
+use crate::error::{ErrorKind, LockError};
 use crate::store::Mode;
 
 pub(super) const DEFAULT_LOCK_DELAY: Duration = Duration::from_secs(3);
@@ -90,13 +90,12 @@ fn invalid(reason: impl ToString) -> Result<Terms, ErrorKind> {
     Err(ErrorKind::InvalidOption(reason.to_string()))
 }
 
-pub(super) fn check_key(key: &str) -> Result<(), ErrorKind> {
-    match key.len() {
-        1..=LONGEST_KEY => Ok(()),
-        length => Err(ErrorKind::InvalidKey(format!(
-            "a key has 1 to 1,024 bytes, not {length}"
-        ))),
+pub(super) fn check_key(key: &str, backend: &str) -> Result<(), LockError> {
+    if key.is_empty() || key.len() > LONGEST_KEY {
+        let reason = format!("a key has 1 to 1,024 bytes, not {}", key.len());
+        return Err(ErrorKind::InvalidKey(reason).at(excerpt(key), backend));
     }
+    Ok(())
 }
 
 /// The start of a key of any length, for an error.
@@ -105,18 +104,16 @@ pub(super) fn excerpt(key: &str) -> &str {
 }
 
 /// Puts keys in the one order in which all callers take them, so that no two can deadlock.
-/// An error comes with the key at fault.
-pub(super) fn canonical(keys: &mut Keys) -> Result<(), (ErrorKind, &str)> {
-    let count = |reason: &str| Err((ErrorKind::InvalidKey(reason.to_owned()), ""));
-    match keys.len() {
-        0 => return count("the list of keys is empty"),
-        1 => {}
-        2..=MOST_KEYS => {
-            keys.sort_unstable();
-            keys.dedup();
-        }
-        _ => return count("a call takes at most 10,000 keys"),
+pub(super) fn canonical(mut keys: Keys, backend: &str) -> Result<Keys, LockError> {
+    if keys.is_empty() || keys.len() > MOST_KEYS {
+        let reason = match keys.len() {
+            0 => "the list of keys is empty",
+            _ => "a call takes at most 10,000 keys",
+        };
+        return Err(ErrorKind::InvalidKey(reason.to_owned()).at("", backend));
     }
-    keys.iter()
-        .try_for_each(|key| check_key(key).map_err(|kind| (kind, excerpt(key))))
+    keys.sort_unstable();
+    keys.dedup();
+    keys.iter().try_for_each(|key| check_key(key, backend))?;
+    Ok(keys)
 }

@@ -12,19 +12,11 @@ use futures_util::future::BoxFuture;
 
 use super::Locks;
 use super::options::{MOST_KEYS, Options, canonical, excerpt};
-use crate::call::{BodyRules, Call, Guard, Keys, Lease, OnLost, Plan, is_guarded};
+use crate::call::{Call, Guard, Keys, Lease, OnLost, Plan, Purpose, Rules, is_guarded};
 use crate::clock::Moment;
 use crate::engine::{Intent, block_on};
 use crate::error::LockError;
 use crate::observe::Origin;
-
-/// What the lock is taken for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Purpose {
-    Future,
-    PlainFunction,
-    Guard,
-}
 
 /// A lock with its options, from [`Locks::lock`] or [`Locks::lock_all`].
 ///
@@ -56,9 +48,9 @@ impl LockRequest {
         }
     }
 
-    /// For attributes that are stacked on one function: their number for the last, 0 for the rest.
+    /// For attributes that are stacked on one function. See `Rules::delayed_locks`.
     #[doc(hidden)]
-    pub fn stacked(mut self, locks: usize) -> Self {
+    pub fn delayed_locks(mut self, locks: usize) -> Self {
         self.delayed_locks = locks;
         self
     }
@@ -140,8 +132,7 @@ impl LockRequest {
 
     /// Waits for the lock, and returns a guard that holds it.
     pub async fn acquire(self) -> Result<Guard, LockError> {
-        tokio::task::coop::consume_budget().await;
-        Guard::acquire(&self.plan(Purpose::Guard)?).await
+        self.start(Purpose::Guard).await.map(Guard::new)
     }
 
     /// [`acquire`](Self::acquire), for a thread that may block.
@@ -157,7 +148,7 @@ impl LockRequest {
         self,
         condition: impl FnMut() -> F,
     ) -> Result<Guard, LockError> {
-        Guard::acquire_when(&self.plan(Purpose::Guard)?, condition).await
+        Guard::acquire_when(&self.delayed_locks(0).plan(Purpose::Guard)?, condition).await
     }
 
     /// Runs `body` under the lock, as the attribute does: it is polled only while the lease is
@@ -209,15 +200,14 @@ impl LockRequest {
 
     /// Checks the request, and starts its wait.
     fn plan(self, purpose: Purpose) -> Result<Plan, LockError> {
-        let (name, options, mut keys) = (self.backend.as_deref(), self.options, self.keys);
+        let (name, options, keys) = (self.backend.as_deref(), self.options, self.keys);
         let backend = Locks::resolve(self.locks.as_ref(), name).map_err(|kind| {
             let key = keys.first().map_or("", |key| excerpt(key));
             kind.at(key, name.unwrap_or(""))
         })?;
         let engine = backend.engine;
-        canonical(&mut keys).map_err(|(kind, key)| kind.at(key, &engine.name))?;
+        let keys = canonical(keys, &engine.name)?;
         let terms = options.terms(keys.len());
-        let is_reentrant = purpose != Purpose::Guard;
         Ok(Plan {
             intent: Intent {
                 terms: terms.map_err(|kind| kind.at(&keys[0], &engine.name))?,
@@ -226,12 +216,11 @@ impl LockRequest {
                 is_stoppable: purpose == Purpose::Future && options.on_lost == OnLost::Cancel,
                 is_nested: is_guarded(),
             },
-            rules: BodyRules {
+            rules: Rules {
                 on_lost: options.on_lost,
-                is_blocking: purpose == Purpose::PlainFunction,
-                is_reentrant,
+                purpose,
                 lock_delay: options.lock_delay.unwrap_or(backend.lock_delay),
-                delayed_locks: if is_reentrant { self.delayed_locks } else { 0 },
+                delayed_locks: self.delayed_locks,
             },
             engine,
             keys,
@@ -243,13 +232,14 @@ async fn run<F: Future>(
     start: BoxFuture<'static, Result<Call, LockError>>,
     make: impl FnOnce(&Lease) -> F,
 ) -> Result<F::Output, LockError> {
-    let call = start.await?;
+    let mut call = start.await?;
     call.mark_used();
     let outcome = {
         let body = pin!(Some(make(call.lease())));
         call.run(body).await
     };
+    call.span.conclude(outcome.as_ref().err());
     // A release that fails is logged and retried, and does not change the body's result.
-    let _ = call.end(outcome.as_ref().err()).await;
+    let _ = call.end().await;
     outcome
 }

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use tokio::time::sleep;
+
 use super::Locks;
 use crate::clock::Moment;
-use crate::engine::{Engine, Event, Waiter, block_on};
+use crate::engine::{Event, Waiter, block_on};
 use crate::store::STORE_TIMEOUT;
 
 const LOOK_EVERY: Duration = Duration::from_millis(2);
@@ -25,25 +27,23 @@ impl Locks {
     /// [`shutdown`](Self::shutdown), but first gives every hold up to `grace` to end by itself.
     /// Until then, its body may still take further locks.
     pub async fn shutdown_within(&self, grace: Duration) {
-        self.engines()
-            .for_each(|engine| engine.handle(Event::Close));
-        let locks = self.clone();
+        self.engines().for_each(|e| e.handle(Event::Close));
+        let (locks, grace_ends) = (self.clone(), Moment::now() + grace);
         let shutdown = async move {
-            locks.settle(Moment::now() + grace, |_| true).await;
-            locks
-                .engines()
-                .for_each(|engine| engine.handle(Event::Stop));
+            while Moment::now() < grace_ends && locks.is_active(|_| true) {
+                sleep(LOOK_EVERY).await;
+            }
+            locks.engines().for_each(|e| e.handle(Event::Stop));
+            // The last release starts now, or when the last lock delay is over.
+            let mut last_release = Moment::now();
             let is_stoppable = |holder: &Waiter| holder.intent.is_stoppable;
-            locks
-                .settle(Moment::now() + STORE_TIMEOUT, is_stoppable)
-                .await;
-            // A delay that lasts as long as its lease is left to the store.
-            let delays = locks.engines().map(|e| e.read(|state| state.last_delay()));
-            if let Some(last_delay) = delays.flatten().max() {
-                locks.settle(last_delay + STORE_TIMEOUT, |_| false).await;
+            while Moment::now() < last_release + STORE_TIMEOUT && locks.is_active(is_stoppable) {
+                let delays = locks.engines().map(|e| e.read(|state| state.last_delay()));
+                last_release = delays.flatten().fold(last_release, Moment::max);
+                sleep(LOOK_EVERY).await;
             }
         };
-        self.inner.all[0].engine.io.spawn(shutdown).await;
+        self.backends[0].engine.io.spawn(shutdown).await;
     }
 
     /// [`shutdown`](Self::shutdown), for a thread that may block.
@@ -56,11 +56,8 @@ impl Locks {
         block_on(self.shutdown_within(grace));
     }
 
-    /// Waits for the awaited holders to end, for lock delays, and for releases to be answered.
-    async fn settle(&self, deadline: Moment, is_awaited: fn(&Waiter) -> bool) {
-        let is_active = |engine: &Engine| engine.read(|state| state.is_active(is_awaited));
-        while Moment::now() < deadline && self.engines().any(is_active) {
-            tokio::time::sleep(LOOK_EVERY).await;
-        }
+    /// Whether an awaited holder, a lock delay or a release has yet to end.
+    fn is_active(&self, is_awaited: fn(&Waiter) -> bool) -> bool {
+        (self.engines()).any(|engine| engine.read(|state| state.is_active(is_awaited)))
     }
 }

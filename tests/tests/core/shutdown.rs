@@ -1,7 +1,9 @@
 use std::future::pending;
 
+use futures_util::poll;
+use lock_runtime::store::Operation;
 use lock_runtime::{LockError, OnLost};
-use lock_tests::soon;
+use lock_tests::{eventually, soon};
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
@@ -38,6 +40,25 @@ async fn shutdown_turns_waiters_away_cancels_bodies_and_releases() {
         locks.lock("new").acquire().await,
         Err(LockError::Closed { .. })
     ));
+}
+
+#[tokio::test]
+async fn shutdown_waits_for_the_release_after_a_lock_delay() {
+    let store = Remote::default();
+    let locks = client(&store).await;
+    let mut shutdown = Box::pin(locks.shutdown());
+    let body = locks.lock("k").run(async {
+        store.pause();
+        assert!(poll!(&mut shutdown).is_pending());
+        pending::<()>().await;
+    });
+    assert!(matches!(body.await, Err(LockError::Lost { .. })));
+    let releases = || store.count(|operation| matches!(operation, Operation::Release));
+    eventually("the release is sent", async || releases() > 0).await;
+    sleep(ms(100)).await;
+    assert!(poll!(&mut shutdown).is_pending());
+    store.resume();
+    soon("shutdown ends", shutdown).await;
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 //! Callers may have several runtimes, none, or a blocked one, so nothing that a held lock needs
 //! lives on theirs. Code that runs here logs through [`log::defer`].
 
-use std::sync::{OnceLock, mpsc};
+use std::sync::mpsc;
 use std::time::Duration;
 use std::{io, thread};
 
@@ -20,23 +20,11 @@ pub(crate) struct IoThread(&'static Handle);
 impl IoThread {
     /// Starts the thread at first use. After a failure, the next call tries again.
     pub fn get() -> io::Result<Self> {
-        static HANDLE: OnceLock<Handle> = OnceLock::new();
-        static STARTING: Mutex<()> = Mutex::new(());
-        if let Some(handle) = HANDLE.get() {
-            return Ok(Self(handle));
-        }
-        let _alone = STARTING.lock();
-        let handle = HANDLE
-            .get()
-            .cloned()
-            .map_or_else(start, Ok)
-            .map_err(|error| {
-                io::Error::new(
-                    error.kind(),
-                    format!("cannot start the I/O thread: {error}"),
-                )
-            })?;
-        Ok(Self(HANDLE.get_or_init(|| handle)))
+        static RUNNING: Mutex<Option<IoThread>> = Mutex::new(None);
+        let mut running = RUNNING.lock();
+        let thread = running.map_or_else(start, Ok);
+        let explain = |error| io::Error::other(format!("cannot start the I/O thread: {error}"));
+        Ok(*running.insert(thread.map_err(explain)?))
     }
 
     /// Starts `work` on the thread, and does not wait for it.
@@ -64,7 +52,7 @@ impl IoThread {
     }
 }
 
-fn start() -> io::Result<Handle> {
+fn start() -> io::Result<IoThread> {
     log::start()?;
     let (report, outcome) = mpsc::channel();
     let mut builder = Builder::new_current_thread();
@@ -73,7 +61,8 @@ fn start() -> io::Result<Handle> {
         .on_thread_unpark(log::forward_this_thread);
     let run = move || match builder.build() {
         Ok(runtime) => {
-            let _ = report.send(Ok(runtime.handle().clone()));
+            let runtime = Box::leak(Box::new(runtime));
+            let _ = report.send(Ok(IoThread(runtime.handle())));
             log::forward_this_thread();
             runtime.block_on(std::future::pending())
         }

@@ -6,9 +6,10 @@ use std::time::Duration;
 use fastrand::Rng;
 use smallvec::SmallVec;
 
-use super::{Outcome, Status, Waiter};
+use super::{Status, Waiter};
 use crate::backoff::Backoff;
 use crate::clock::Moment;
+use crate::error::ErrorKind;
 use crate::observe::LogEvent;
 use crate::store::{ClientId, Operation, Owner, Request};
 
@@ -70,8 +71,8 @@ impl Context {
         self.effects.woken.push(Arc::clone(waiter));
     }
 
-    pub fn decide(&mut self, waiter: &Arc<Waiter>, outcome: Outcome) {
-        self.tell(waiter, |status| status.outcome = Some(outcome));
+    pub fn refuse(&mut self, waiter: &Arc<Waiter>, refusal: ErrorKind) {
+        self.tell(waiter, |status| status.outcome = Some(Err(refusal)));
     }
 
     pub fn log(&mut self, waiter: &Arc<Waiter>, event: LogEvent) {

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::effects::Context;
 use super::pending::PendingAcquire;
 use super::terms::{HAND_OVER_TIME, local_deadline};
-use super::{Outcome, PICKUP_TIME, RenewalPolicy, Stage, Terms, Waiter};
+use super::{PICKUP_TIME, RenewalPolicy, Stage, Terms, Waiter};
 use crate::clock::Moment;
 use crate::observe::LogEvent;
 use crate::store::{Answer, Mode, Operation, Owner, Reply, StoreError, StoreToken};
@@ -106,7 +106,7 @@ impl Grant {
         let pick_up_by = cx.now + PICKUP_TIME;
         self.check_pickup_at = self.check_pickup_at.min(pick_up_by);
         cx.tell(&waiter, |status| {
-            status.outcome = Some(Outcome::Granted(self.token.fencing(self.hand_overs)));
+            status.outcome = Some(Ok(self.token.fencing(self.hand_overs)));
             (status.deadline, status.stage) = (self.deadline(), Stage::PickUpBy(pick_up_by));
         });
         self.holders.push(waiter);

@@ -18,7 +18,7 @@ use super::effects::Context;
 use super::grant::Grant;
 use super::local_queue::LocalQueue;
 use super::pending::{InStore, PendingAcquire, PendingRelease};
-use super::{Outcome, Stage, Waiter};
+use super::{Stage, Waiter};
 use crate::clock::Moment;
 use crate::error::ErrorKind;
 use crate::store::{Answer, Mode, Operation, Request, STORE_TIMEOUT, StoreError, StoreErrorKind};
@@ -27,7 +27,7 @@ pub(super) struct KeyState {
     pub key: Arc<str>,
     /// Its place among the state's timers.
     pub timer: Moment,
-    queue: LocalQueue,
+    pub queue: LocalQueue,
     acquire: Option<Box<PendingAcquire>>,
     grants: SmallVec<[Grant; 1]>,
     releases: Vec<PendingRelease>,
@@ -45,13 +45,9 @@ impl KeyState {
         }
     }
 
-    pub fn has_waiters(&self) -> bool {
-        self.queue.first().is_some()
-    }
-
     pub fn is_empty(&self) -> bool {
         let is_pending = self.acquire.is_some() || !self.releases.is_empty();
-        !is_pending && !self.has_waiters() && self.grants.is_empty()
+        !is_pending && self.queue.is_empty() && self.grants.is_empty()
     }
 
     pub fn is_active(&self, is_awaited: fn(&Waiter) -> bool) -> bool {
@@ -67,13 +63,13 @@ impl KeyState {
     }
 
     pub fn enter(&mut self, waiter: &Arc<Waiter>, cx: &mut Context) {
-        if !self.has_waiters() {
+        if self.queue.is_empty() {
             // The answer to a caller who has left may be about a hold that is over by now.
             self.ask_again();
         } else if waiter.intent.wait_until <= cx.now
             && let Some(refusal) = self.refusal()
         {
-            return cx.decide(waiter, Outcome::Refused(refusal));
+            return cx.refuse(waiter, refusal);
         }
         self.queue.push(Arc::clone(waiter));
     }
@@ -131,11 +127,6 @@ impl KeyState {
 
     pub fn stop_holders(&mut self, cx: &mut Context) {
         self.grants.iter_mut().for_each(|grant| grant.stop(cx));
-    }
-
-    pub fn turn_away(&mut self, refusal: impl Fn(&Waiter) -> Option<ErrorKind>, cx: &mut Context) {
-        let outcome = |waiter: &Waiter| refusal(waiter).map(Outcome::Refused);
-        self.queue.dismiss(outcome, cx);
     }
 
     /// Ends every hold and every wait for a release, and leaves the entries to run out.
@@ -236,7 +227,9 @@ impl KeyState {
         let mut grant = match acquire.answered(answer, sent, cx) {
             Ok(Some(granted)) => Grant::new(acquire, granted, sent, cx.now),
             Err(error) if error.kind() != StoreErrorKind::Unavailable => {
-                return self.turn_away(|_| Some(ErrorKind::Store(error.clone())), cx);
+                return self
+                    .queue
+                    .refuse(|_| Some(ErrorKind::Store(error.clone())), cx);
             }
             Ok(None) | Err(_) => return,
         };
@@ -264,7 +257,8 @@ impl KeyState {
         }
         if !late.is_empty() {
             // Those behind may not be polled either, and must not cost a pickup time each.
-            self.queue.dismiss(|_| Some(Outcome::Evicted), cx);
+            // The others queue again at once.
+            self.queue.refuse(|_| Some(ErrorKind::Lost), cx);
         }
         self.grants.retain(|grant| {
             let is_over = grant.release_at().is_some_and(|time| time <= cx.now);
@@ -315,6 +309,7 @@ impl KeyState {
             }
         };
         let is_overdue = |waiter: &Waiter| waiter.intent.wait_until + grace <= now;
-        self.turn_away(|waiter| is_overdue(waiter).then(|| refusal.clone()), cx);
+        self.queue
+            .refuse(|waiter| is_overdue(waiter).then(|| refusal.clone()), cx);
     }
 }

@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Waiter;
 use super::effects::Context;
-use super::{Outcome, Waiter};
 use crate::clock::Moment;
+use crate::error::ErrorKind;
 
 /// Finding overdue waiters means looking at them all. So a long queue is looked at later, by this
 /// much for each hundred, and the work for each second does not grow with its length.
@@ -22,6 +23,10 @@ pub(super) struct LocalQueue {
 impl LocalQueue {
     pub fn first(&self) -> Option<&Waiter> {
         self.waiters.front().map(|waiter| &**waiter)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiters.is_empty()
     }
 
     pub fn due(&self) -> Moment {
@@ -43,15 +48,15 @@ impl LocalQueue {
         }
     }
 
-    /// Takes out each waiter for which `outcome` has one.
-    pub fn dismiss(&mut self, outcome: impl Fn(&Waiter) -> Option<Outcome>, cx: &mut Context) {
+    /// Takes out each waiter for which there is a `refusal`.
+    pub fn refuse(&mut self, refusal: impl Fn(&Waiter) -> Option<ErrorKind>, cx: &mut Context) {
         let mut due = Moment::NEVER;
         self.waiters.retain(|waiter| {
-            let Some(outcome) = outcome(waiter) else {
+            let Some(refusal) = refusal(waiter) else {
                 due = due.min(waiter.intent.wait_until);
                 return true;
             };
-            cx.decide(waiter, outcome);
+            cx.refuse(waiter, refusal);
             false
         });
         let hundreds = u32::try_from(self.waiters.len() / 100).unwrap_or(u32::MAX);

@@ -23,7 +23,7 @@ use hashbrown::HashMap;
 use self::effects::{Context, Effects};
 use self::key::KeyState;
 pub(crate) use self::terms::{RenewalPolicy, Terms};
-pub(crate) use self::waiter::{Intent, Outcome, PICKUP_TIME, Stage, Status, Waiter};
+pub(crate) use self::waiter::{Intent, PICKUP_TIME, Stage, Status, Waiter};
 use crate::clock::Moment;
 use crate::error::ErrorKind;
 use crate::store::{Answer, ClientId, Operation, Request, Signal, StoreError};
@@ -137,7 +137,11 @@ impl State {
 
     /// False for an acquire whose callers have all left. An outage can queue up many of those.
     pub fn wants(&self, request: &Request) -> bool {
-        let has_waiters = || self.keys.get(&request.key).is_some_and(|k| k.has_waiters());
+        let has_waiters = || {
+            self.keys
+                .get(&request.key)
+                .is_some_and(|k| !k.queue.is_empty())
+        };
         !matches!(request.operation, Operation::Acquire(_)) || has_waiters()
     }
 
@@ -153,7 +157,7 @@ impl State {
 
     fn enter(&mut self, waiter: &Arc<Waiter>) {
         if let Some(refusal) = self.admission.refusal(waiter) {
-            return self.cx.decide(waiter, Outcome::Refused(refusal));
+            return self.cx.refuse(waiter, refusal);
         }
         let key = self.keys.entry(Arc::clone(&waiter.key));
         key.or_insert_with_key(|key| Box::new(KeyState::new(Arc::clone(key))));
@@ -186,7 +190,7 @@ impl State {
     fn restrict(&mut self, admission: Admission) {
         let admission = self.admission.max(admission);
         self.admission = admission;
-        self.update_all(|key, cx| key.turn_away(|waiter| admission.refusal(waiter), cx));
+        self.update_all(|key, cx| key.queue.refuse(|waiter| admission.refusal(waiter), cx));
     }
 
     fn update_all(&mut self, change: impl Fn(&mut KeyState, &mut Context)) {

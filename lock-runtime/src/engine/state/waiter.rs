@@ -40,8 +40,9 @@ pub(crate) struct Waiter {
 
 #[derive(Default)]
 pub(crate) struct Status {
-    /// `None` while it waits.
-    pub outcome: Option<Outcome>,
+    /// The fencing token or the refusal, and `None` while it waits. The refusal `Lost` means that
+    /// it must queue again.
+    pub outcome: Option<Result<i64, ErrorKind>>,
     /// The lease's end on the local clock. Once it is back at `Moment::PAST`, it stays there.
     pub deadline: Moment,
     /// Shutdown wants the body stopped.
@@ -52,15 +53,6 @@ pub(crate) struct Status {
     pub stage: Stage,
     /// The lock delay: work may land until then, so the key is not released sooner.
     pub delay_until: Moment,
-}
-
-#[derive(Clone)]
-pub(crate) enum Outcome {
-    /// With the fencing token.
-    Granted(i64),
-    Refused(ErrorKind),
-    /// It was taken out of the queue, and enters again when its caller is polled.
-    Evicted,
 }
 
 /// How far the caller has come with its grant.

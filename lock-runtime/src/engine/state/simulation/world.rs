@@ -7,7 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::clock::Moment;
-use crate::engine::state::{Event, Intent, Outcome, Stage, State, Terms, Waiter};
+use crate::engine::state::{Event, Intent, Stage, State, Terms, Waiter};
 use crate::observe::Origin;
 use crate::store::{
     Answer, ClientId, Mode, Owner, Queue, Reply, Request, STORE_TIMEOUT, Signal, StoreError,
@@ -301,8 +301,7 @@ impl World {
         let mut is_waiting = [false; CLIENTS];
         for caller in (self.callers.iter_mut()).filter(|c| *c.waiter.key == *KEYS[key]) {
             let mut status = caller.waiter.status();
-            let (true, Some(Outcome::Granted(token))) = (status.is_held(self.now), &status.outcome)
-            else {
+            let (true, Some(Ok(token))) = (status.is_held(self.now), &status.outcome) else {
                 is_waiting[caller.client] |= status.outcome.is_none();
                 continue;
             };
