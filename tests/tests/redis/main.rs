@@ -15,5 +15,6 @@ mod resharding;
 mod sentinel;
 mod single;
 mod support;
+mod system_ca;
 mod tls;
 mod urls;

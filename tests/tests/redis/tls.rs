@@ -1,6 +1,7 @@
 use lock_tests::{Authority, Cluster, Redis, Sentinel, Settings};
 
 use crate::support::*;
+use crate::system_ca::rerun_trusting;
 
 fn trusting(url: &str, authority: &Authority) -> String {
     format!("{url}?tls_ca={}", authority.ca_file())
@@ -63,4 +64,20 @@ async fn a_server_may_ask_for_a_client_certificate() {
     assert_mentions(&refusal(&url).await, "tls_cert");
     let (certificate, key) = (authority.certificate_file(), authority.key_file());
     hands_over(&format!("{url}&tls_cert={certificate}&tls_key={key}")).await;
+}
+
+#[tokio::test]
+async fn a_pinned_authority_is_the_only_one_trusted() {
+    let Ok(url) = std::env::var("SERVER_URL") else {
+        let system = Authority::new();
+        let redis = Redis::with(Settings::new().tls(&system));
+        let test = "tls::a_pinned_authority_is_the_only_one_trusted";
+        return rerun_trusting(&system, test, &redis.url());
+    };
+    connect(&url).await;
+    let private = Authority::new();
+    assert_mentions(
+        &refusal(&trusting(&url, &private)).await,
+        "invalid peer certificate",
+    );
 }

@@ -5,6 +5,7 @@ use lock_tests::{Authority, Port, Settings, ZooKeeper};
 use zookeeper_client::{self as zk, Acl, AuthId, CreateMode, Permission};
 
 use crate::site::{LONG_SESSION, SERVER, Site, cause, connect, hold, is_busy};
+use crate::system_ca::rerun_trusting;
 
 fn with_login(site: &Site, login: &str) -> String {
     site.url(LONG_SESSION)
@@ -150,4 +151,20 @@ async fn tls_needs_the_right_authority_and_a_client_certificate_when_asked() {
     ] {
         assert!(cause(connect(&url).await).contains("TLS"), "{url}");
     }
+}
+
+#[tokio::test]
+async fn a_pinned_authority_is_the_only_one_trusted() {
+    let Ok(url) = std::env::var("SERVER_URL") else {
+        let system = Authority::new();
+        let server = ZooKeeper::with(Settings::new().tls(&system).set("ssl.clientAuth", "none"));
+        let test = "access::a_pinned_authority_is_the_only_one_trusted";
+        return rerun_trusting(&system, test, &server.url());
+    };
+    let pinned = |ca: String| format!("{url}/locks?tls_ca={ca}");
+    connect(&pinned(std::env::var("SSL_CERT_FILE").unwrap()))
+        .await
+        .unwrap();
+    let private = Authority::new();
+    assert!(cause(connect(&pinned(private.ca_file())).await).contains("TLS"));
 }

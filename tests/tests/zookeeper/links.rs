@@ -206,7 +206,8 @@ async fn a_waiter_seldom_asks_and_leaves_no_watch() {
     let _held = hold(&site.client().await, "k").await;
     let b = site.client().await;
     let waiter = tokio::spawn(async move { b.lock("k").wait(PATIENCE).acquire().await });
-    eventually("it watches", async || server.metric("zk_watch_count") == 1).await;
+    let watches = || server.ask("wchp").matches(&site.folder("k")).count();
+    eventually("it watches", async || watches() == 1).await;
 
     let requests = || server.metric("zk_packets_received");
     let (before, start) = (requests(), std::time::Instant::now());
@@ -215,8 +216,5 @@ async fn a_waiter_seldom_asks_and_leaves_no_watch() {
     assert!(sent <= 4 * seconds, "{sent} requests in {seconds} s");
 
     waiter.abort();
-    eventually("the watch goes", async || {
-        server.metric("zk_watch_count") == 0
-    })
-    .await;
+    eventually("the watch goes", async || watches() == 0).await;
 }

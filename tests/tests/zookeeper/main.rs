@@ -7,3 +7,5 @@ mod links;
 mod nodes;
 mod outages;
 mod site;
+#[path = "../redis/system_ca.rs"]
+mod system_ca;

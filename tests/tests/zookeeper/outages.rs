@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use lock_runtime::Guard;
-use lock_tests::{Ensemble, ZooKeeper, eventually, soon};
+use lock_tests::{Ensemble, Fault, Proxy, ZooKeeper, eventually, soon};
 
 use crate::site::{LONG_SESSION, SHORT_SESSION, cause, connect, hold, wait_for};
 
@@ -53,6 +53,33 @@ async fn a_long_outage_is_named_and_ends_in_a_fresh_session() {
 
     server.restart();
     assert!(hold(&locks, "k").await.token() > token);
+}
+
+#[tokio::test]
+async fn after_a_loss_of_data_nobody_enters_before_the_holder_has_stopped() {
+    let (old, empty) = (ZooKeeper::start(), ZooKeeper::start());
+    let (address, link) = (Proxy::new([old.port()]), Proxy::new([old.port()]));
+    let url = format!("{}/locks?session_timeout=12s", old.url());
+    let idle = connect(&address.reroute(&url)).await.unwrap();
+    let guard = hold(&connect(&link.reroute(&url)).await.unwrap(), "k").await;
+    link.inject(Fault::Cut);
+    old.kill();
+    address.move_to(empty.port());
+    address.cut();
+
+    eventually("the idle client starts a pause", async || {
+        empty.children("/").contains(&"locks".into()) && empty.children("/locks") == ["%paused"]
+    })
+    .await;
+    let new = connect(&address.reroute(&url)).await.unwrap();
+    let enter = async |locks, key| {
+        let _next = hold(locks, key).await;
+        assert!(
+            !guard.is_held(),
+            "{key} was granted beside an earlier lease"
+        );
+    };
+    tokio::join!(enter(&new, "k"), enter(&idle, "other"));
 }
 
 #[tokio::test]

@@ -182,16 +182,22 @@ impl Server {
     async fn connect(&self) -> Result<(Connection, Arc<str>), StoreError> {
         let begun = Moment::now();
         let mut connection = self.config.connector.connect(&self.address).await?;
-        let (info,) = connection.query(redis::pipe().cmd("INFO")).await?;
-        let info = Info(info);
+        let mut commands = redis::pipe();
+        commands
+            .cmd("INFO")
+            .cmd("SCRIPT")
+            .arg("LOAD")
+            .arg(script::SOURCE);
+        let replies = connection.exchange(&commands).await?.try_into();
+        let [info, loaded]: [Value; 2] = replies.map_err(|_| unexpected_reply())?;
+        // `INFO` is checked first, because it explains why a Sentinel cannot load a script.
+        let info = Info(self.address.read(info)?);
         self.recovery.note_connection(&info);
         info.check(&self.address, &self.config)?;
+        self.address.read::<()>(loaded)?;
         let run_id = Arc::from(info.run_id());
         self.note_process(&run_id, begun);
         self.state.lock().note_replicas(&info, &self.config);
-        let mut load = redis::pipe();
-        load.cmd("SCRIPT").arg("LOAD").arg(script::SOURCE);
-        connection.query::<()>(&load).await?;
         Ok((connection, run_id))
     }
 

@@ -14,7 +14,7 @@ const DEFAULT_PORT: u16 = 2181;
 const DEFAULT_SESSION_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What a URL says. It has no `Debug`, because the connector holds the password.
-pub(super) struct Config {
+pub(super) struct ZooKeeperConfig {
     connector: Connector,
     addresses: Vec<String>,
     tls: bool,
@@ -23,7 +23,7 @@ pub(super) struct Config {
     pub root: String,
 }
 
-impl Config {
+impl ZooKeeperConfig {
     pub fn parse(mut url: StoreUrl) -> Result<Self, StoreError> {
         let session_timeout = url
             .take_parsed("session_timeout", "from 1s to 1h, such as 20s", |text| {
@@ -32,7 +32,7 @@ impl Config {
                 duration.filter(|duration| allowed.contains(duration))
             })?
             .unwrap_or(DEFAULT_SESSION_TIMEOUT);
-        // A silent server must be given up early enough to renew, or to connect, on another one.
+        // The crate must give up on a silent server early enough to renew or connect on another one.
         let silence = (session_timeout / 5).clamp(Duration::from_secs(1), Duration::from_secs(4));
         let mut connector = zk::Client::connector()
             .with_session_timeout(session_timeout)
@@ -92,7 +92,7 @@ impl Config {
         }
     }
 
-    /// The client keeps to itself why a host failed, so this asks the network again.
+    /// The crate does not report why a host failed, so this tries a plain connection to find out.
     async fn diagnose(&self, address: &str) -> String {
         let cause = match timeout(Duration::from_secs(1), TcpStream::connect(address)).await {
             Err(_) => "timed out",

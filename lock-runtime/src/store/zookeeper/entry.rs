@@ -4,22 +4,23 @@ use std::sync::Arc;
 
 use zookeeper_client as zk;
 
-use super::link::Link;
-use super::names::{self, Marker};
+use super::connection::ZkConnection;
+use super::names::{self, MinimumHold};
 use super::transaction::found;
-use super::watch::Watch;
+use super::watch::BlockerWatch;
 use crate::store::{Mode, Owner};
 
-pub(super) struct Entry {
+pub(super) struct NodeEntry {
     pub key: Arc<str>,
     pub owner: Owner,
     pub mode: Mode,
     pub node: Node,
-    /// Whether nobody else is known to use the folder: then it is made and deleted with the node.
-    pub alone: bool,
-    pub watch: Option<Box<Watch>>,
-    /// The minimum hold, from just before it is written.
-    pub marker: Option<Box<Marker>>,
+    /// True until somebody else is found to use the folder. It is then no longer created and deleted
+    /// together with the node.
+    pub owns_folder: bool,
+    pub watch: Option<Box<BlockerWatch>>,
+    /// Set before the minimum hold is written, so that it can be removed after a lost reply.
+    pub marker: Option<Box<MinimumHold>>,
 }
 
 pub(super) enum Node {
@@ -29,7 +30,7 @@ pub(super) enum Node {
     At(String),
 }
 
-impl Entry {
+impl NodeEntry {
     pub fn path(&self) -> Option<&str> {
         match &self.node {
             Node::At(path) => Some(path),
@@ -44,21 +45,21 @@ impl Entry {
     }
 
     /// Finds out whether the node is there, after a lost reply.
-    pub async fn resolve(&mut self, link: &Link) -> Result<(), zk::Error> {
+    pub async fn resolve(&mut self, connection: &ZkConnection) -> Result<(), zk::Error> {
         if !matches!(self.node, Node::Unknown) {
             return Ok(());
         }
         // The server that answers now may be behind the one that took the request.
-        link.zk.sync(link.root()).await?;
-        let folder = link.folder(&self.key);
+        connection.zk.sync(connection.root()).await?;
+        let folder = connection.folder(&self.key);
         let prefix = names::node_prefix(self.owner, self.mode);
-        let children = found(link.zk.list_children(&folder).await)?.unwrap_or_default();
+        let children = found(connection.zk.list_children(&folder).await)?.unwrap_or_default();
         for name in children.iter().filter(|name| name.starts_with(&prefix)) {
             let path = format!("{folder}/{name}");
             // The owner may also have a node in an earlier session, which is about to expire.
-            let stat = link.zk.check_stat(&path).await?;
-            if stat.is_some_and(|stat| stat.ephemeral_owner == link.zk.session_id().0) {
-                (self.node, self.alone) = (Node::At(path), false);
+            let stat = connection.zk.check_stat(&path).await?;
+            if stat.is_some_and(|stat| stat.ephemeral_owner == connection.zk.session_id().0) {
+                (self.node, self.owns_folder) = (Node::At(path), false);
                 return Ok(());
             }
         }

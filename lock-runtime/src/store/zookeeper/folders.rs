@@ -1,8 +1,8 @@
-//! The folders that outlast a release.
+//! Delayed deletion of the folders that several clients use.
 //!
-//! Making and deleting a folder with its node fails whenever somebody else uses it, and a failure
-//! costs the whole batch a round trip. So once a folder is found in use, it is taken to be there,
-//! and is deleted only after this process has left it alone for a moment.
+//! Creating or deleting a folder together with its node fails whenever somebody else uses it, and
+//! each failure costs the whole batch a round trip. So a folder that was found in use is assumed to
+//! exist, and is deleted only after this process has not used it for a moment.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-use super::link::Link;
+use super::connection::ZkConnection;
 use super::names::OUR_FOLDER;
 use super::transaction::{Change, Step};
 
@@ -20,30 +20,30 @@ const LINGER: Duration = Duration::from_millis(400);
 
 #[derive(Default)]
 pub(super) struct Folders {
-    /// When each key's folder was last left behind.
+    /// When this process last released each key whose folder it did not delete.
     left: Mutex<HashMap<Arc<str>, Instant>>,
     added: Notify,
 }
 
 impl Folders {
-    pub fn leave_behind(&self, key: Arc<str>) {
+    pub fn keep_for_now(&self, key: Arc<str>) {
         if self.left.lock().insert(key, Instant::now()).is_none() {
             self.added.notify_one();
         }
     }
 
-    pub fn is_left_behind(&self, key: &str) -> bool {
+    pub fn is_kept(&self, key: &str) -> bool {
         self.left.lock().contains_key(key)
     }
 
-    pub fn is_tidy(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.left.lock().is_empty()
     }
 
     /// Never returns.
-    pub async fn keep_tidy(&self, link: &Link) {
+    pub async fn delete_unused(&self, connection: &ZkConnection) {
         loop {
-            while self.is_tidy() {
+            while self.is_empty() {
                 self.left.lock().shrink_to_fit();
                 self.added.notified().await;
             }
@@ -53,21 +53,21 @@ impl Folders {
             let folders = {
                 let left = self.left.lock();
                 let idle = left.iter().filter(|(_, left)| is_idle(left));
-                Vec::from_iter(idle.map(|(key, _)| link.folder(key)))
+                Vec::from_iter(idle.map(|(key, _)| connection.folder(key)))
             };
-            delete_empty(link, folders).await;
+            delete_empty(connection, folders).await;
             self.left.lock().retain(|_, left| !is_idle(left));
         }
     }
 }
 
-/// Deletes those that are ours and empty. The server sweeps any that this misses, but only so many
-/// in a minute.
-async fn delete_empty(link: &Link, folders: Vec<String>) {
-    let views = link.view_each(&folders).await;
+/// Deletes those that are ours and empty. The server deletes empty containers too, but only
+/// 10,000 a minute.
+async fn delete_empty(connection: &ZkConnection, folders: Vec<String>) {
+    let views = connection.view_each(&folders).await;
     let empty = folders.into_iter().zip(views).filter(|(_, view)| {
         matches!(view, Ok(Some(view)) if view.children.is_empty() && view.data == OUR_FOLDER)
     });
     let deletions = empty.map(|(folder, _)| Change::from_iter([Step::Delete(folder)]));
-    link.write(&Vec::from_iter(deletions)).await;
+    connection.write(&Vec::from_iter(deletions)).await;
 }

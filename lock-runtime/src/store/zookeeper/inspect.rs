@@ -4,26 +4,29 @@ use std::time::{Duration, SystemTime};
 
 use zookeeper_client as zk;
 
-use super::link::{Link, millis};
-use super::names::{self, Contender, Label, Marker};
-use super::transaction::{Change, Step, View, found};
+use super::connection::{ZkConnection, millis};
+use super::names::{self, Contender, Label, MinimumHold};
+use super::transaction::{Change, NodeView, Step, found};
 use crate::store::{Holder, LockInfo, Mode, STORE_TIMEOUT, StoreError, StoreToken, Waiter, within};
 
 const KEYS_PER_PAGE: usize = 256;
 
 /// A key's queue as it was read.
-struct Seen {
+struct QueueSnapshot {
     info: LockInfo,
-    /// The path and data of each node that holds, and that a renewal would check.
+    /// The path and data of each holder's node, except those of foreign clients.
     revocable: Vec<(String, Vec<u8>)>,
 }
 
-pub(super) async fn list(link: &Link, prefix: &str) -> Result<Vec<LockInfo>, StoreError> {
+pub(super) async fn list(
+    connection: &ZkConnection,
+    prefix: &str,
+) -> Result<Vec<LockInfo>, StoreError> {
     let folders = within(STORE_TIMEOUT, async {
-        link.zk.sync(link.root()).await?;
-        found(link.zk.list_children(link.root()).await)
+        connection.zk.sync(connection.root()).await?;
+        found(connection.zk.list_children(connection.root()).await)
     });
-    let folders = folders.await?.map_err(|error| link.explain(error))?;
+    let folders = folders.await?.map_err(|error| connection.explain(error))?;
     let keys = folders
         .iter()
         .flatten()
@@ -31,51 +34,61 @@ pub(super) async fn list(link: &Link, prefix: &str) -> Result<Vec<LockInfo>, Sto
     let keys: Vec<_> = keys.filter(|key| key.starts_with(prefix)).collect();
     let mut locks = Vec::new();
     for page in keys.chunks(KEYS_PER_PAGE) {
-        let seen = within(STORE_TIMEOUT, read(link, page)).await??;
+        let seen = within(STORE_TIMEOUT, read(connection, page)).await??;
         locks.extend(seen.into_iter().map(|seen| seen.info));
     }
     locks.retain(|lock| lock.holders.len() + lock.waiters.len() > 0);
     Ok(locks)
 }
 
-pub(super) async fn revoke(link: &Link, key: &str) -> Result<usize, StoreError> {
-    let synced = link.zk.sync(link.root()).await;
-    synced.map_err(|error| link.explain(error))?;
-    let Some(seen) = read(link, &[key.to_owned()]).await?.pop() else {
+pub(super) async fn revoke(connection: &ZkConnection, key: &str) -> Result<usize, StoreError> {
+    let synced = connection.zk.sync(connection.root()).await;
+    synced.map_err(|error| connection.explain(error))?;
+    let Some(seen) = read(connection, &[key.to_owned()]).await?.pop() else {
         return Ok(0);
     };
     let rewrite = |(path, data)| Change::from_iter([Step::Set(path, data)]);
     let changes: Vec<_> = seen.revocable.into_iter().map(rewrite).collect();
     let ours = seen.info.holders.iter().filter(|it| it.caller.is_some());
     let mut revoked = ours.count();
-    for outcome in link.write(&changes).await {
+    for outcome in connection.write(&changes).await {
         let written = found(outcome.map_err(zk::Error::from));
-        revoked -= usize::from(written.map_err(|error| link.explain(error))?.is_none());
+        revoked -= usize::from(
+            written
+                .map_err(|error| connection.explain(error))?
+                .is_none(),
+        );
     }
     Ok(revoked)
 }
 
 /// Reads nodes. One that has gone meanwhile is `None`.
-async fn views(link: &Link, paths: &[String]) -> Result<Vec<Option<View>>, StoreError> {
-    let views: Result<_, _> = link.view_each(paths).await.into_iter().collect();
-    views.map_err(|error| link.explain(error))
+async fn views(
+    connection: &ZkConnection,
+    paths: &[String],
+) -> Result<Vec<Option<NodeView>>, StoreError> {
+    let views: Result<_, _> = connection.view_each(paths).await.into_iter().collect();
+    views.map_err(|error| connection.explain(error))
 }
 
-async fn read(link: &Link, keys: &[String]) -> Result<Vec<Seen>, StoreError> {
-    let folders: Vec<_> = keys.iter().map(|key| link.folder(key)).collect();
-    let listed = views(link, &folders).await?.into_iter();
+async fn read(
+    connection: &ZkConnection,
+    keys: &[String],
+) -> Result<Vec<QueueSnapshot>, StoreError> {
+    let folders: Vec<_> = keys.iter().map(|key| connection.folder(key)).collect();
+    let listed = views(connection, &folders).await?.into_iter();
     let listed = listed.map(|view| view.map(|view| view.children).unwrap_or_default());
     let listed: Vec<_> = listed.collect();
     let mut names = listed.iter().flatten();
-    let now = match names.any(|name| Marker::parse(name).is_some()) {
-        true => link.time().await?.at_least,
+    let now = match names.any(|name| MinimumHold::parse(name).is_some()) {
+        true => connection.time().await?.at_least,
         false => Duration::ZERO,
     };
 
     let mut queues = Vec::new();
     let mut paths = Vec::new();
     for (folder, children) in folders.iter().zip(&listed) {
-        let markers = children.iter().filter_map(|name| Marker::parse(name));
+        let markers = children.iter().filter_map(|name| MinimumHold::parse(name));
         let marker = markers.max_by_key(|marker| marker.end);
         let marker = marker.filter(|marker| marker.left(now).is_some());
         let queue = Contender::queue(children);
@@ -83,7 +96,7 @@ async fn read(link: &Link, keys: &[String]) -> Result<Vec<Seen>, StoreError> {
         paths.extend(queue.iter().map(|node| format!("{folder}/{}", node.name)));
         queues.push((marker, queue));
     }
-    let nodes = views(link, &paths).await?;
+    let nodes = views(connection, &paths).await?;
     let mut nodes = paths.into_iter().zip(nodes);
     let queues = keys.iter().zip(queues);
     let seen = queues.map(|(key, (marker, queue))| describe(key, marker, &queue, now, &mut nodes));
@@ -93,11 +106,11 @@ async fn read(link: &Link, keys: &[String]) -> Result<Vec<Seen>, StoreError> {
 /// Takes the marker's node from `nodes`, if there is a marker, and then one for each contender.
 fn describe(
     key: &str,
-    marker: Option<Marker>,
+    marker: Option<MinimumHold>,
     queue: &[Contender],
     now: Duration,
-    nodes: &mut impl Iterator<Item = (String, Option<View>)>,
-) -> Seen {
+    nodes: &mut impl Iterator<Item = (String, Option<NodeView>)>,
+) -> QueueSnapshot {
     let marker = marker.and_then(|marker| Some((marker, nodes.next()?.1?)));
     let (mut holders, mut waiters, mut revocable) = (Vec::new(), Vec::new(), Vec::new());
     let mut ahead = Vec::new();
@@ -107,8 +120,9 @@ fn describe(
         };
         let caller = Label::decode(&view.data).map(|label| label.caller);
         let is_ours = caller.is_some();
-        let bars = |(marker, _): &(Marker, View)| !contender.name.contains(&marker.owner);
-        if mode.admits(ahead.iter().copied()) && !(is_ours && marker.iter().any(bars)) {
+        let is_blocked_by =
+            |(marker, _): &(MinimumHold, NodeView)| !contender.name.contains(&marker.owner);
+        if mode.admits(ahead.iter().copied()) && !(is_ours && marker.iter().any(is_blocked_by)) {
             let token = StoreToken::new(view.stat.czxid).ok().filter(|_| is_ours);
             holders.push(Holder {
                 caller,
@@ -140,5 +154,5 @@ fn describe(
         holders,
         waiters,
     };
-    Seen { info, revocable }
+    QueueSnapshot { info, revocable }
 }

@@ -1,6 +1,7 @@
 //! The ZooKeeper store.
 //!
-//! A key's queue is a folder of ephemeral sequential nodes, named as Curator names them.
+//! A key's queue is a folder of ephemeral sequential nodes, named as Curator names them. The
+//! crate's own lock is not used, because it cannot try without waiting and gives no token.
 //!
 //! - **Acquire** creates the folder and the owner's node in one transaction. If that succeeds the
 //!   queue was empty, and the key is granted. Otherwise the node joins the folder that is there, the
@@ -16,34 +17,43 @@
 
 mod acquire;
 mod config;
+mod connection;
 mod entry;
 mod folders;
 mod inspect;
-mod leave;
-mod link;
 mod liveness;
-mod minimum;
+mod minimum_hold;
 mod names;
 mod pool;
+mod recovery;
+mod release;
 mod session;
 mod transaction;
 mod watch;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use self::config::Config;
-use self::pool::Pool;
+use self::config::ZooKeeperConfig;
+use self::pool::SessionPool;
 use super::{Answer, Client, LockInfo, Request, Store, StoreError, StoreUrl, async_trait};
+use crate::backoff::Backoff;
+
+/// For work in the background. The engine has its own back-off for requests.
+const RETRY: Backoff = Backoff {
+    first: Duration::from_millis(50),
+    longest: Duration::from_millis(500),
+};
 
 struct ZooKeeperStore {
-    pool: Arc<Pool>,
+    pool: Arc<SessionPool>,
 }
 
 /// Connects, and checks the rights that locking needs.
 pub(super) async fn open(url: StoreUrl, client: Client) -> Result<Arc<dyn Store>, StoreError> {
-    let pool = Pool::open(Config::parse(url)?, client).await?;
+    let pool = SessionPool::open(ZooKeeperConfig::parse(url)?, client).await?;
     Ok(Arc::new(ZooKeeperStore { pool }))
 }
 
@@ -51,13 +61,13 @@ pub(super) async fn open(url: StoreUrl, client: Client) -> Result<Arc<dyn Store>
 impl Store for ZooKeeperStore {
     async fn execute(&self, batch: &[Request]) -> Result<Vec<Answer>, StoreError> {
         let mut answers = Vec::with_capacity(batch.len());
-        let mut unplaced: Vec<_> = batch.iter().enumerate().collect();
-        let mut running = self.pool.start(&mut unplaced, &mut answers);
-        while !unplaced.is_empty() {
+        let mut unassigned: Vec<_> = batch.iter().enumerate().collect();
+        let mut running = self.pool.start(&mut unassigned, &mut answers);
+        while !unassigned.is_empty() {
             match self.pool.grow().await {
-                Ok(()) => running.extend(self.pool.start(&mut unplaced, &mut answers)),
+                Ok(()) => running.extend(self.pool.start(&mut unassigned, &mut answers)),
                 Err(error) => {
-                    let failed = unplaced.drain(..);
+                    let failed = unassigned.drain(..);
                     answers.extend(failed.map(|(index, _)| (index, Err(error.clone()))));
                 }
             }
@@ -70,10 +80,10 @@ impl Store for ZooKeeperStore {
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<LockInfo>, StoreError> {
-        inspect::list(&self.pool.any().await?.link, prefix).await
+        inspect::list(&self.pool.any().await?.connection, prefix).await
     }
 
     async fn revoke(&self, key: &str) -> Result<usize, StoreError> {
-        inspect::revoke(&self.pool.any().await?.link, key).await
+        inspect::revoke(&self.pool.any().await?.connection, key).await
     }
 }

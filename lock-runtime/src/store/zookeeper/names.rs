@@ -9,11 +9,13 @@ use crate::store::{Caller, Mode, Owner, Process};
 /// The data of a key's folder that this store made, and may therefore delete.
 pub(super) const OUR_FOLDER: &[u8] = b"lock-runtime";
 
-// No key escapes to these two, because in neither does a hex byte follow the `%`.
+// No escaped key has one of these names, because their `%` is not followed by two hex digits.
 /// The folder that lists the minimum holds of all keys.
 pub(super) const MINIMUM_HOLDS: &str = "%until";
 /// A node that lives only inside the transaction that reads the server's clock.
 pub(super) const PROBE: &str = "%probe";
+/// A node that exists during a recovery pause.
+pub(super) const PAUSED: &str = "%paused";
 
 /// Whether ZooKeeper refuses this character in a path.
 pub(super) fn is_forbidden(c: char) -> bool {
@@ -40,7 +42,7 @@ pub(super) fn unescape(name: &str) -> Option<String> {
     (!key.is_empty() && escape(&key) == name).then(|| key.into_owned())
 }
 
-/// An owner in the form of a UUID, as Curator has in that place.
+/// An owner in the form of a UUID, which is what Curator's node names have.
 pub(super) fn uuid(owner: Owner) -> String {
     let mut text = owner.to_string();
     for at in [20, 16, 12, 8] {
@@ -70,10 +72,10 @@ pub(super) struct Contender<'a> {
 impl<'a> Contender<'a> {
     const DIGITS: usize = 10;
 
-    /// Any sequential node contends, and is exclusive unless its name says otherwise in our words.
+    /// Any sequential node contends. It is exclusive unless its name has one of our other modes.
     fn parse(name: &'a str) -> Option<Self> {
         let (prefix, digits) = name.split_at_checked(name.len().checked_sub(Self::DIGITS)?)?;
-        if name.starts_with(Marker::PREFIX) || !digits.bytes().all(|b| b.is_ascii_digit()) {
+        if name.starts_with(MinimumHold::PREFIX) || !digits.bytes().all(|b| b.is_ascii_digit()) {
             return None;
         }
         let word = prefix.strip_suffix("-lock-");
@@ -109,14 +111,14 @@ pub(super) fn is_in_order(name: &str) -> bool {
 
 /// A minimum hold. Its name sorts after every number, so Curator never waits behind it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Marker {
+pub(super) struct MinimumHold {
     /// Milliseconds since 1970 on the server's clock.
     pub end: u64,
     /// The owner's [`uuid`].
     pub owner: String,
 }
 
-impl Marker {
+impl MinimumHold {
     const PREFIX: &str = "until_";
 
     pub fn parse(name: &str) -> Option<Self> {
@@ -140,7 +142,7 @@ impl Marker {
     }
 }
 
-impl fmt::Display for Marker {
+impl fmt::Display for MinimumHold {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}_{}", Self::PREFIX, self.end, self.owner)
     }
@@ -219,10 +221,14 @@ mod tests {
             let contender = Contender::parse(&name).unwrap();
             assert_eq!((contender.sequence, contender.mode), (42, mode));
         }
-        let (marker, key) = Marker::parse_listed(&format!("until_1500_{uuid}@a@%2Fb")).unwrap();
+        let (marker, key) =
+            MinimumHold::parse_listed(&format!("until_1500_{uuid}@a@%2Fb")).unwrap();
         assert_eq!((marker.end, &*marker.owner, &*key), (1500, uuid, "a@/b"));
         assert_eq!(Contender::parse(&marker.to_string()), None);
-        assert_eq!([MINIMUM_HOLDS, PROBE].map(unescape), [None, None]);
+        assert_eq!(
+            [MINIMUM_HOLDS, PROBE, PAUSED].map(unescape),
+            [None, None, None]
+        );
     }
 
     #[test]
@@ -262,9 +268,9 @@ mod tests {
             is_in_order(&text);
             Label::decode(&data);
             Label::decode(text.as_bytes());
-            let both = Marker::parse(&text).is_some() && Contender::parse(&text).is_some();
+            let both = MinimumHold::parse(&text).is_some() && Contender::parse(&text).is_some();
             prop_assert!(!both);
-            if let Some((marker, key)) = Marker::parse_listed(&text) {
+            if let Some((marker, key)) = MinimumHold::parse_listed(&text) {
                 prop_assert_eq!(marker.listed_name(&key), text);
             }
         }

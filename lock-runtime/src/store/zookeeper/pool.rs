@@ -1,18 +1,23 @@
-//! A client's sessions: usually one, and another when that is full or has been out of touch.
+//! A client's sessions: usually one, and another when that is full or has lost its connection.
 //!
 //! An owner stays in the session that it began in. New owners do not wait for a session to
-//! reconnect, because its back-off grows to many seconds and it never says what is wrong.
+//! reconnect, because the crate's back-off grows to many seconds and it reports no cause.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
+use fastrand::Rng;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
+use tokio::time::sleep;
 
-use super::config::Config;
-use super::entry::{Entry, Node};
-use super::link::Link;
-use super::session::{Answers, Running, Session, Work};
+use super::RETRY;
+use super::config::ZooKeeperConfig;
+use super::connection::ZkConnection;
+use super::entry::{Node, NodeEntry};
+use super::recovery::EnsembleHistory;
+use super::session::{Answers, RunningBatch, Session, SessionBatch};
 use crate::store::{Client, Operation, Reply, Request, StoreError};
 
 /// The transaction that ends a session lists the paths of all its nodes. Servers cannot read one
@@ -21,24 +26,29 @@ const MAX_PATH_BYTES: usize = 900 * 1024;
 /// The longest name of a node, with its slash and the length in front of its path.
 const NODE_BYTES: usize = 80;
 
+const CONNECTION_CHECK_INTERVAL: Duration = Duration::from_millis(500);
+
 type Opening = Shared<BoxFuture<'static, Result<(), StoreError>>>;
 
-pub(super) struct Pool {
-    config: Arc<Config>,
+pub(super) struct SessionPool {
+    config: Arc<ZooKeeperConfig>,
     client: Client,
+    history: Arc<EnsembleHistory>,
     sessions: Mutex<Vec<Arc<Session>>>,
     opening: Mutex<Option<Opening>>,
 }
 
-impl Pool {
-    pub async fn open(config: Config, client: Client) -> Result<Arc<Self>, StoreError> {
+impl SessionPool {
+    pub async fn open(config: ZooKeeperConfig, client: Client) -> Result<Arc<Self>, StoreError> {
         let pool = Arc::new(Self {
             config: Arc::new(config),
             client,
+            history: Arc::default(),
             sessions: Mutex::default(),
             opening: Mutex::default(),
         });
         pool.grow().await?;
+        tokio::spawn(stay_connected(Arc::downgrade(&pool)));
         Ok(pool)
     }
 
@@ -47,9 +57,14 @@ impl Pool {
         let begin = || {
             let pool = self.clone();
             let task = tokio::spawn(async move {
-                let link = Link::open(pool.config.clone(), pool.client.clone()).await;
+                let connection = ZkConnection::open(
+                    pool.config.clone(),
+                    pool.client.clone(),
+                    pool.history.clone(),
+                )
+                .await;
                 *pool.opening.lock() = None;
-                pool.sessions.lock().push(Session::start(link?));
+                pool.sessions.lock().push(Session::start(connection?));
                 Ok(())
             });
             let opened = task.map(|joined| joined.map_err(StoreError::unavailable)?);
@@ -61,7 +76,7 @@ impl Pool {
 
     pub async fn any(self: &Arc<Self>) -> Result<Arc<Session>, StoreError> {
         loop {
-            match self.live().into_iter().find(|it| it.link.is_ready()) {
+            match self.live().into_iter().find(|it| it.connection.is_ready()) {
                 Some(session) => return Ok(session),
                 None => self.grow().await?,
             }
@@ -73,12 +88,12 @@ impl Pool {
         &self,
         requests: &mut Vec<(usize, &Request)>,
         answers: &mut Answers,
-    ) -> Vec<Running> {
+    ) -> Vec<RunningBatch> {
         let sessions = self.live();
-        let mut shares: Vec<_> = sessions.iter().map(|_| Work::default()).collect();
+        let mut shares: Vec<_> = sessions.iter().map(|_| SessionBatch::default()).collect();
         requests.retain(|&(index, request)| {
-            let home = sessions.iter().position(|it| it.has(request.owner));
-            let answer = match home.or_else(|| admit(&sessions, request)) {
+            let own_session = sessions.iter().position(|it| it.has(request.owner));
+            let answer = match own_session.or_else(|| admit(&sessions, request)) {
                 Some(at) => sessions[at].plan(index, request, &mut shares[at]),
                 None => Some(Ok(match request.operation {
                     Operation::Acquire(_) => return true,
@@ -100,8 +115,8 @@ impl Pool {
         let mut sessions = self.sessions.lock();
         let mut room_elsewhere = false;
         sessions.retain(|session| {
-            let (used, ready) = (session.path_bytes(), session.link.is_ready());
-            if session.link.zk.state().is_terminated() {
+            let (used, ready) = (session.path_bytes(), session.connection.is_ready());
+            if session.connection.zk.state().is_terminated() {
                 return false;
             } else if session.is_idle() && (room_elsewhere || !ready) {
                 session.retired.notify_one();
@@ -114,21 +129,41 @@ impl Pool {
     }
 }
 
+/// Opens a session whenever none is connected, so that an idle client notices a loss of data too.
+async fn stay_connected(pool: Weak<SessionPool>) {
+    let (mut failures, mut jitter) = (0_u32, Rng::new());
+    loop {
+        sleep(match failures {
+            0 => CONNECTION_CHECK_INTERVAL,
+            _ => RETRY.pause(failures, &mut jitter),
+        })
+        .await;
+        let Some(pool) = pool.upgrade().filter(|pool| !pool.client.is_closed()) else {
+            return;
+        };
+        let is_connected = pool.live().iter().any(|it| it.connection.is_connected());
+        failures = match is_connected || pool.grow().await.is_ok() {
+            true => 0,
+            false => failures.saturating_add(1),
+        };
+    }
+}
+
 /// Gives a new owner a slot in the first session that is ready and has room.
 fn admit(sessions: &[Arc<Session>], request: &Request) -> Option<usize> {
     let Operation::Acquire(terms) = request.operation else {
         return None;
     };
-    let bytes = sessions.first()?.link.folder(&request.key).len() + NODE_BYTES;
+    let bytes = sessions.first()?.connection.folder(&request.key).len() + NODE_BYTES;
     let has_room =
-        |it: &Arc<Session>| it.link.is_ready() && it.path_bytes() + bytes <= MAX_PATH_BYTES;
+        |it: &Arc<Session>| it.connection.is_ready() && it.path_bytes() + bytes <= MAX_PATH_BYTES;
     let at = sessions.iter().position(has_room)?;
-    let entry = Entry {
+    let entry = NodeEntry {
         key: request.key.clone(),
         owner: request.owner,
         mode: terms.mode,
         node: Node::Absent,
-        alone: !sessions[at].link.folders.is_left_behind(&request.key),
+        owns_folder: !sessions[at].connection.folders.is_kept(&request.key),
         watch: None,
         marker: None,
     };

@@ -1,22 +1,23 @@
 //! Many independent changes, or reads, in few requests.
 //!
-//! A `multi` is all or nothing, and names only the first step that failed. So the changes before
-//! that step are sent again together, and those after it, of which nothing is known, in several
-//! parts. A few failures cost a few requests, and many cost a few round trips.
+//! A `multi` is all or nothing, and names only the first step that failed. The changes before that
+//! step would succeed, so they are sent again together. Those after it may fail too, so they are
+//! split over several parallel requests, which keeps the round trips few when many fail.
 
 use std::collections::HashSet;
 use std::ops::Range;
 
 use futures_util::future::join_all;
 use smallvec::SmallVec;
-use tokio::time::Instant;
 use zookeeper_client::{
     self as zk, Acls, CreateMode, MultiReadResult, MultiWriteError, MultiWriteResult, Stat,
 };
 
-use super::link::Link;
+use super::connection::ZkConnection;
+use crate::clock::Moment;
 
-/// A server drops the connection at a request of 1 MiB, and its log adds to each step.
+/// Far under the 1 MiB at which a server drops the connection, since a logged step is larger than
+/// its request.
 const MAX_REQUEST_BYTES: usize = 256 * 1024;
 const STEP_OVERHEAD: usize = 48;
 const PARTS_AFTER_FAILURE: usize = 8;
@@ -33,10 +34,10 @@ pub(super) enum Step {
 pub(super) type Change = SmallVec<[Step; 2]>;
 
 /// A result for each step. After `RequestFailed`, the change may or may not have been made.
-pub(super) type Outcome = Result<Vec<MultiWriteResult>, MultiWriteError>;
+pub(super) type WriteResult = Result<Vec<MultiWriteResult>, MultiWriteError>;
 
 /// The server's reason for refusing a change, and the step that it refused.
-pub(super) fn refusal(outcome: &Outcome) -> Option<(usize, &zk::Error)> {
+pub(super) fn refusal(outcome: &WriteResult) -> Option<(usize, &zk::Error)> {
     match outcome {
         Err(MultiWriteError::OperationFailed { index, source }) => Some((*index, source)),
         _ => None,
@@ -47,19 +48,19 @@ pub(super) fn refusal(outcome: &Outcome) -> Option<(usize, &zk::Error)> {
 pub(super) type Found<T> = Result<Option<T>, zk::Error>;
 
 /// A folder's children, and the data and state of one node, at one moment.
-pub(super) struct View {
+pub(super) struct NodeView {
     pub children: Vec<String>,
     pub data: Vec<u8>,
     pub stat: Stat,
 }
 
-impl Link {
-    pub async fn write_one(&self, change: Change) -> Outcome {
+impl ZkConnection {
+    pub async fn write_one(&self, change: Change) -> WriteResult {
         self.commit(&[change]).await
     }
 
     /// Makes each change, and tells its outcome. The index of a failed step is within its change.
-    pub async fn write(&self, changes: &[Change]) -> Vec<Outcome> {
+    pub async fn write(&self, changes: &[Change]) -> Vec<WriteResult> {
         let mut outcomes = Vec::from_iter(changes.iter().map(|_| Ok(Vec::new())));
         let mut parts = self.pack(changes);
         while !parts.is_empty() {
@@ -128,7 +129,7 @@ impl Link {
         parts
     }
 
-    async fn commit(&self, changes: &[Change]) -> Outcome {
+    async fn commit(&self, changes: &[Change]) -> WriteResult {
         let mut writer = self.zk.new_multi_writer();
         for step in changes.iter().flatten() {
             match step {
@@ -140,20 +141,20 @@ impl Link {
                 Step::Check(path, version) => writer.add_check_version(path, version.unwrap_or(-1)),
             }?;
         }
-        let sent = Instant::now();
+        let sent = Moment::now();
         let results = writer.commit().await?;
         self.liveness.lock().write_confirmed(sent);
         Ok(results)
     }
 
     /// Reads each node with its own children.
-    pub async fn view_each(&self, paths: &[String]) -> Vec<Found<View>> {
+    pub async fn view_each(&self, paths: &[String]) -> Vec<Found<NodeView>> {
         let pairs: Vec<_> = paths.iter().map(|path| (&**path, &**path)).collect();
         self.view(&pairs).await
     }
 
     /// Reads each pair of a folder and a node.
-    pub async fn view(&self, pairs: &[(&str, &str)]) -> Vec<Found<View>> {
+    pub async fn view(&self, pairs: &[(&str, &str)]) -> Vec<Found<NodeView>> {
         let longest = pairs.iter().map(|(folder, node)| folder.len() + node.len());
         let per_request = MAX_REQUEST_BYTES / (longest.max().unwrap_or(0) + STEP_OVERHEAD);
         let parts = pairs.chunks(per_request.max(1)).map(|part| async move {
@@ -165,7 +166,10 @@ impl Link {
         join_all(parts).await.into_iter().flatten().collect()
     }
 
-    async fn view_together(&self, pairs: &[(&str, &str)]) -> Result<Vec<Found<View>>, zk::Error> {
+    async fn view_together(
+        &self,
+        pairs: &[(&str, &str)],
+    ) -> Result<Vec<Found<NodeView>>, zk::Error> {
         use MultiReadResult::{Children, Data, Error};
 
         let mut reader = self.zk.new_multi_reader();
@@ -177,7 +181,7 @@ impl Link {
         let views = pairs
             .iter()
             .map(|_| match (results.next(), results.next()) {
-                (Some(Children { children }), Some(Data { data, stat })) => Ok(Some(View {
+                (Some(Children { children }), Some(Data { data, stat })) => Ok(Some(NodeView {
                     children,
                     data,
                     stat,

@@ -7,25 +7,25 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use zookeeper_client::{self as zk, OneshotWatcher};
 
-use super::link::Link;
+use super::connection::ZkConnection;
 use super::names::Contender;
 use super::transaction::{Found, found};
 use crate::store::{Mode, Reply, Wakeup};
 
 /// How long polls are answered without asking the server. Asking now and then makes up for a lost
-/// wake-up, and keeps a silent server from passing for a busy lock.
+/// wake-up, and lets a caller get an error from a silent server, where it would get `Busy`.
 const TRUSTED_FOR: Duration = Duration::from_millis(600);
 
 /// What keeps a waiter out.
 #[derive(Clone, PartialEq, Eq)]
-pub(super) enum Obstacle {
+pub(super) enum Blocker {
     /// The child of that name.
     Node(String),
-    /// Too many ahead, of whom any may leave first: all these children.
-    Crowd(Vec<String>),
+    /// The children that have taken all permits. Any of them may leave first.
+    AnyOf(Vec<String>),
 }
 
-impl Obstacle {
+impl Blocker {
     pub fn among(mode: Mode, ahead: &[Contender]) -> Option<Self> {
         if mode.admits(ahead.iter().map(|other| other.mode)) {
             return None;
@@ -36,11 +36,11 @@ impl Obstacle {
         };
         Some(match ahead.iter().rfind(excludes) {
             Some(other) => Self::Node(other.name.to_owned()),
-            None => Self::Crowd(ahead.iter().map(|other| other.name.to_owned()).collect()),
+            None => Self::AnyOf(ahead.iter().map(|other| other.name.to_owned()).collect()),
         })
     }
 
-    /// Sets a watch, unless the obstacle has already changed.
+    /// Sets a watch, unless the blocker has already changed.
     async fn watch(&self, zk: &zk::Client, folder: &str) -> Found<OneshotWatcher> {
         match self {
             Self::Node(name) => {
@@ -48,7 +48,7 @@ impl Obstacle {
                 let watched = found(zk.get_and_watch_data(&path).await)?;
                 Ok(watched.map(|(_, _, watcher)| watcher))
             }
-            Self::Crowd(names) => {
+            Self::AnyOf(names) => {
                 let (mut children, watcher) = zk.list_and_watch_children(folder).await?;
                 children.sort_unstable();
                 let stays = |name| children.binary_search(name).is_ok();
@@ -58,35 +58,39 @@ impl Obstacle {
     }
 }
 
-/// Wakes the key's waiter when its obstacle changes. Dropping it removes the server's watch.
-pub(super) struct Watch {
-    obstacle: Obstacle,
+/// Wakes the key's waiter when its blocker changes. Dropping it removes the server's watch.
+pub(super) struct BlockerWatch {
+    blocker: Blocker,
     task: JoinHandle<()>,
     seen: Instant,
-    /// When the obstacle ends by itself.
+    /// When the blocker ends by itself.
     ends: Option<Instant>,
 }
 
-impl Watch {
-    /// Watches an obstacle that was just seen. `earlier` is kept if it still does that.
+impl BlockerWatch {
+    /// Watches a blocker that was just seen. `earlier` is reused if it still watches the same one.
     pub fn keep(
         earlier: Option<Box<Self>>,
-        link: &Link,
+        connection: &ZkConnection,
         key: &Arc<str>,
-        obstacle: Obstacle,
+        blocker: Blocker,
         expires_in: Option<Duration>,
     ) -> Box<Self> {
         let seen = Instant::now();
         let ends = expires_in.and_then(|left| seen.checked_add(left));
         if let Some(mut watch) = earlier
-            && watch.obstacle == obstacle
+            && watch.blocker == blocker
             && !watch.task.is_finished()
         {
             (watch.seen, watch.ends) = (seen, ends);
             return watch;
         }
-        let (zk, client, folder) = (link.zk.clone(), link.client.clone(), link.folder(key));
-        let (key, watched) = (key.clone(), obstacle.clone());
+        let (zk, client, folder) = (
+            connection.zk.clone(),
+            connection.client.clone(),
+            connection.folder(key),
+        );
+        let (key, watched) = (key.clone(), blocker.clone());
         let task = tokio::spawn(async move {
             match watched.watch(&zk, &folder).await {
                 Ok(Some(watcher)) => drop(watcher.changed().await),
@@ -97,7 +101,7 @@ impl Watch {
             client.wake(&key);
         });
         Box::new(Self {
-            obstacle,
+            blocker,
             task,
             seen,
             ends,
@@ -105,17 +109,17 @@ impl Watch {
     }
 
     /// The answer to a poll, if nothing can have changed.
-    pub fn still_busy(&self, link: &Link) -> Option<Reply> {
+    pub fn still_busy(&self, connection: &ZkConnection) -> Option<Reply> {
         let now = Instant::now();
         let unchanged = !self.task.is_finished()
             && now - self.seen < TRUSTED_FOR
             && self.ends.is_none_or(|ends| now < ends)
-            && link.is_connected();
+            && connection.is_connected();
         unchanged.then(|| busy(self.ends.map(|ends| ends - now)))
     }
 }
 
-impl Drop for Watch {
+impl Drop for BlockerWatch {
     fn drop(&mut self) {
         self.task.abort();
     }

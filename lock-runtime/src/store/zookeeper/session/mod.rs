@@ -1,10 +1,10 @@
 //! The entries of one ZooKeeper session, and the work on them.
 //!
-//! A batch takes its entries out of their slots and puts them back when it has finished, so that
-//! two never work on one node. A wish to leave is noted in the slot at once, and whatever is still
-//! so marked when it comes back is the janitor's.
+//! Each owner has a slot for its entry. A batch takes its entries out of their slots and puts them
+//! back when it has finished, so that two batches never work on one node. A release is recorded in
+//! the slot at once, and a background task retries it if the entry comes back with its node.
 
-mod upkeep;
+mod background;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,28 +13,29 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 use zookeeper_client as zk;
 
-use super::acquire::{Attempt, acquire};
-use super::entry::{Entry, Node};
-use super::leave::{Exit, leave};
-use super::link::Link;
-use super::minimum::Sweeper;
+use super::acquire::{AcquireAttempt, acquire};
+use super::connection::ZkConnection;
+use super::entry::{Node, NodeEntry};
+use super::minimum_hold::Sweeper;
+use super::release::{ReleaseKind, release};
 use super::transaction::{Change, Step, refusal};
+use crate::clock::Moment;
 use crate::store::{Answer, Operation, Owner, Reply, Request, StoreError};
 
 /// How long a batch waits for a lost connection to come back.
 const RECONNECT_PATIENCE: Duration = Duration::from_secs(1);
 
-/// Answers, each with its request's place in the batch.
+/// Answers, each with its request's index in the batch.
 pub(super) type Answers = Vec<(usize, Answer)>;
 
 pub(super) struct Session {
-    pub link: Link,
+    pub connection: ZkConnection,
     sweeper: Sweeper,
     slots: Mutex<Slots>,
-    unfinished: Notify,
+    release_failed: Notify,
     put_back: Notify,
     pub retired: Notify,
 }
@@ -47,37 +48,37 @@ struct Slots {
 
 struct Slot {
     /// `None` while a batch has it.
-    entry: Option<Entry>,
-    exit: Option<Exit>,
+    entry: Option<NodeEntry>,
+    release_kind: Option<ReleaseKind>,
     path_bytes: usize,
 }
 
-/// One session's share of a batch. Each part has the requests' places beside it.
+/// One session's share of a batch. Each part pairs the requests' indices with their work.
 #[derive(Default)]
-pub(super) struct Work {
-    acquiring: (Vec<usize>, Vec<Attempt>),
+pub(super) struct SessionBatch {
+    acquiring: (Vec<usize>, Vec<AcquireAttempt>),
     renewing: (Vec<(usize, Duration)>, Vec<Change>),
-    leaving: (Vec<usize>, Vec<(Entry, Exit)>),
+    leaving: (Vec<usize>, Vec<(NodeEntry, ReleaseKind)>),
     /// Owners that leave while an earlier batch has their entries.
-    following: Vec<(usize, Owner)>,
+    deferred_releases: Vec<(usize, Owner)>,
 }
 
-pub(super) struct Running {
+pub(super) struct RunningBatch {
     session: Arc<Session>,
     task: JoinHandle<Answers>,
 }
 
 impl Session {
-    pub fn start(link: Link) -> Arc<Self> {
+    pub fn start(connection: ZkConnection) -> Arc<Self> {
         let session = Arc::new(Self {
-            link,
+            connection,
             sweeper: Sweeper::new(),
             slots: Mutex::default(),
-            unfinished: Notify::new(),
+            release_failed: Notify::new(),
             put_back: Notify::new(),
             retired: Notify::new(),
         });
-        tokio::spawn(session.clone().attend());
+        tokio::spawn(session.clone().maintain());
         session
     }
 
@@ -92,16 +93,18 @@ impl Session {
 
     /// Whether closing it would leave nothing undone.
     pub fn is_idle(&self) -> bool {
-        self.path_bytes() == 0 && self.link.folders.is_tidy()
+        self.path_bytes() == 0
+            && self.connection.folders.is_empty()
+            && !self.connection.pause_node.is_ours()
     }
 
     /// Gives an owner a slot.
-    pub fn admit(&self, entry: Entry, path_bytes: usize) {
+    pub fn admit(&self, entry: NodeEntry, path_bytes: usize) {
         let mut slots = self.slots.lock();
         let owner = entry.owner;
         let slot = Slot {
             entry: Some(entry),
-            exit: None,
+            release_kind: None,
             path_bytes,
         };
         slots.by_owner.insert(owner, slot);
@@ -109,23 +112,23 @@ impl Session {
     }
 
     /// Answers a request of an owner that has a slot, or adds it to `work`.
-    pub fn plan(&self, index: usize, request: &Request, work: &mut Work) -> Option<Answer> {
+    pub fn plan(&self, index: usize, request: &Request, work: &mut SessionBatch) -> Option<Answer> {
         let mut slots = self.slots.lock();
         let slot = slots.by_owner.get_mut(&request.owner)?;
         match request.operation {
-            Operation::Release => slot.exit = Some(Exit::Release),
-            Operation::Withdraw => slot.exit = Some(Exit::Withdraw),
-            Operation::Renew { .. } if slot.exit.is_some() => return Some(Ok(Reply::Gone)),
+            Operation::Release => slot.release_kind = Some(ReleaseKind::Release),
+            Operation::Withdraw => slot.release_kind = Some(ReleaseKind::Withdraw),
+            Operation::Renew { .. } if slot.release_kind.is_some() => return Some(Ok(Reply::Gone)),
             Operation::Renew { .. } | Operation::Acquire(_) => {}
         }
         let Some(entry) = &slot.entry else {
             if matches!(request.operation, Operation::Release | Operation::Withdraw) {
-                work.following.push((index, request.owner));
+                work.deferred_releases.push((index, request.owner));
                 return None;
             }
-            return Some(Err(self.stalled()));
+            return Some(Err(self.stall_error()));
         };
-        match (request.operation, slot.exit) {
+        match (request.operation, slot.release_kind) {
             (Operation::Renew { lease }, _) => {
                 let Some(path) = entry.path().filter(|_| entry.watch.is_none()) else {
                     return Some(Ok(Reply::Gone));
@@ -136,27 +139,29 @@ impl Session {
             }
             (Operation::Acquire(terms), _) => {
                 let watch = entry.watch.as_ref();
-                if let Some(busy) = watch.and_then(|watch| watch.still_busy(&self.link)) {
+                if let Some(busy) = watch.and_then(|watch| watch.still_busy(&self.connection)) {
                     return Some(Ok(busy));
                 }
-                slot.exit = None;
-                let attempt = Attempt::new(slot.entry.take()?, terms);
+                slot.release_kind = None;
+                let attempt = AcquireAttempt::new(slot.entry.take()?, terms);
                 work.acquiring.extend([(index, attempt)]);
             }
-            (_, exit) => work.leaving.extend([(index, (slot.entry.take()?, exit?))]),
+            (_, release_kind) => work
+                .leaving
+                .extend([(index, (slot.entry.take()?, release_kind?))]),
         }
         None
     }
 
-    pub fn run(self: &Arc<Self>, work: Work) -> Option<Running> {
+    pub fn run(self: &Arc<Self>, work: SessionBatch) -> Option<RunningBatch> {
         let requests = work.acquiring.0.len() + work.renewing.0.len() + work.leaving.0.len();
-        (requests + work.following.len() > 0).then(|| Running {
+        (requests + work.deferred_releases.len() > 0).then(|| RunningBatch {
             session: self.clone(),
             task: tokio::spawn(self.clone().carry_out(work)),
         })
     }
 
-    async fn carry_out(self: Arc<Self>, work: Work) -> Answers {
+    async fn carry_out(self: Arc<Self>, work: SessionBatch) -> Answers {
         // Releases go first, because the batch may acquire the same keys again.
         let (released, renewed, acquired) = tokio::join!(
             biased;
@@ -167,14 +172,14 @@ impl Session {
         let released = work.leaving.0.into_iter().zip(released);
         let acquired = work.acquiring.0.into_iter().zip(acquired);
         let mut answers: Answers = released.chain(renewed).chain(acquired).collect();
-        for (index, owner) in work.following {
-            answers.push((index, self.follow(owner).await));
+        for (index, owner) in work.deferred_releases {
+            answers.push((index, self.await_release(owner).await));
         }
         answers
     }
 
     /// Waits until a leaving owner's entry is back from another batch.
-    async fn follow(&self, owner: Owner) -> Answer {
+    async fn await_release(&self, owner: Owner) -> Answer {
         loop {
             let put_back = self.put_back.notified();
             let slot = self
@@ -195,16 +200,16 @@ impl Session {
         }
     }
 
-    async fn acquire(&self, mut attempts: Vec<Attempt>) -> Vec<Answer> {
-        acquire(&self.link, &self.sweeper, &mut attempts).await;
-        let answers = attempts.iter().map(Attempt::answer).collect();
+    async fn acquire(&self, mut attempts: Vec<AcquireAttempt>) -> Vec<Answer> {
+        acquire(&self.connection, &self.sweeper, &mut attempts).await;
+        let answers = attempts.iter().map(AcquireAttempt::answer).collect();
         let mut giving_up = Vec::new();
-        for Attempt {
+        for AcquireAttempt {
             entry, gives_up, ..
         } in attempts
         {
             match gives_up {
-                true => giving_up.push((entry, Exit::Withdraw)),
+                true => giving_up.push((entry, ReleaseKind::Withdraw)),
                 false => self.put_back(entry, None),
             }
         }
@@ -213,16 +218,16 @@ impl Session {
     }
 
     async fn renew(&self, asked: Vec<(usize, Duration)>, checks: Vec<Change>) -> Answers {
-        let start = Instant::now();
-        let outcomes = self.link.write(&checks).await;
+        let start = Moment::now();
+        let outcomes = self.connection.write(&checks).await;
         let answers = asked.into_iter().zip(outcomes);
         let answers = answers.map(|((index, lease), outcome)| {
             let answer = match (refusal(&outcome), &outcome) {
                 (Some((_, zk::Error::NoNode | zk::Error::BadVersion)), _) => Ok(Reply::Gone),
-                (_, Err(error)) => Err(self.link.explain(error.clone())),
+                (_, Err(error)) => Err(self.connection.explain(error.clone())),
                 (_, Ok(_)) => self
-                    .link
-                    .vouch(start, lease)
+                    .connection
+                    .safe_lease(start, lease)
                     .map(|lease| Reply::Renewed { lease }),
             };
             (index, answer)
@@ -230,22 +235,24 @@ impl Session {
         answers.collect()
     }
 
-    async fn release(&self, mut leaving: Vec<(Entry, Exit)>) -> Vec<Answer> {
-        let borrowed = leaving.iter_mut().map(|(entry, exit)| (entry, *exit));
-        let results = leave(&self.link, borrowed.collect()).await;
+    async fn release(&self, mut leaving: Vec<(NodeEntry, ReleaseKind)>) -> Vec<Answer> {
+        let borrowed = leaving
+            .iter_mut()
+            .map(|(entry, release_kind)| (entry, *release_kind));
+        let results = release(&self.connection, borrowed.collect()).await;
         let answers = leaving.into_iter().zip(results);
-        let answers = answers.map(|((mut entry, exit), result)| {
+        let answers = answers.map(|((mut entry, release_kind), result)| {
             if result.is_ok() {
                 entry.marker = None;
             }
-            self.put_back(entry, Some(exit));
+            self.put_back(entry, Some(release_kind));
             let answer = result.map(|()| Reply::Released);
-            answer.map_err(|error| self.link.explain(error))
+            answer.map_err(|error| self.connection.explain(error))
         });
         answers.collect()
     }
 
-    fn put_back(&self, entry: Entry, exit: Option<Exit>) {
+    fn put_back(&self, entry: NodeEntry, release_kind: Option<ReleaseKind>) {
         self.put_back.notify_waiters();
         let slots = &mut *self.slots.lock();
         let Some(slot) = slots.by_owner.get_mut(&entry.owner) else {
@@ -256,29 +263,29 @@ impl Session {
             slots.by_owner.remove(&entry.owner);
             return;
         }
-        (slot.entry, slot.exit) = (Some(entry), slot.exit.or(exit));
-        if slot.exit.is_some() {
-            self.unfinished.notify_one();
+        (slot.entry, slot.release_kind) = (Some(entry), slot.release_kind.or(release_kind));
+        if slot.release_kind.is_some() {
+            self.release_failed.notify_one();
         }
     }
 
-    fn stalled(&self) -> StoreError {
-        if self.link.is_connected() {
+    fn stall_error(&self) -> StoreError {
+        if self.connection.is_connected() {
             StoreError::unavailable("timed out: ZooKeeper has not answered an earlier request")
         } else {
-            self.link.explain(zk::Error::ConnectionLoss)
+            self.connection.explain(zk::Error::ConnectionLoss)
         }
     }
 }
 
-impl Running {
+impl RunningBatch {
     pub async fn answers(mut self) -> Result<Answers, StoreError> {
         loop {
             if let Ok(finished) = timeout(RECONNECT_PATIENCE, &mut self.task).await {
                 return finished.map_err(StoreError::unavailable);
             }
-            if !self.session.link.is_connected() {
-                return Err(self.session.stalled());
+            if !self.session.connection.is_connected() {
+                return Err(self.session.stall_error());
             }
         }
     }

@@ -3,28 +3,28 @@
 use futures_util::future::join_all;
 use zookeeper_client as zk;
 
-use super::entry::{Entry, Node};
-use super::link::Link;
-use super::minimum;
+use super::connection::ZkConnection;
+use super::entry::{Node, NodeEntry};
+use super::minimum_hold;
 use super::transaction::{Change, Step, refusal};
 
 /// How an owner leaves.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Exit {
+pub(super) enum ReleaseKind {
     /// Its minimum hold stays.
     Release,
     /// Nothing of it stays.
     Withdraw,
 }
 
-/// Deletes the entries' nodes. After an error, the same call goes on from where this one got.
-pub(super) async fn leave(
-    link: &Link,
-    mut leaving: Vec<(&mut Entry, Exit)>,
+/// Deletes the entries' nodes. After an error, a repeated call does what is left.
+pub(super) async fn release(
+    connection: &ZkConnection,
+    mut leaving: Vec<(&mut NodeEntry, ReleaseKind)>,
 ) -> Vec<Result<(), zk::Error>> {
     let prepared = leaving
         .iter_mut()
-        .map(|(entry, exit)| prepare(link, entry, *exit));
+        .map(|(entry, release_kind)| prepare(connection, entry, *release_kind));
     let mut results = join_all(prepared).await;
     loop {
         let entries = leaving.iter_mut().map(|(entry, _)| entry).zip(&mut results);
@@ -35,14 +35,15 @@ pub(super) async fn leave(
         if changes.is_empty() {
             return results;
         }
-        for ((entry, result), outcome) in present.into_iter().zip(link.write(&changes).await) {
-            let folder_stays = !entry.alone || outcome.is_err();
+        for ((entry, result), outcome) in present.into_iter().zip(connection.write(&changes).await)
+        {
+            let folder_stays = !entry.owns_folder || outcome.is_err();
             match (refusal(&outcome), &outcome) {
-                (Some((1, _)), _) => entry.alone = false,
+                (Some((1, _)), _) => entry.owns_folder = false,
                 (Some((_, zk::Error::NoNode)), _) | (_, Ok(_)) => {
                     entry.node = Node::Absent;
                     if folder_stays {
-                        link.folders.leave_behind(entry.key.clone());
+                        connection.folders.keep_for_now(entry.key.clone());
                     }
                 }
                 (refused, Err(error)) => {
@@ -57,23 +58,29 @@ pub(super) async fn leave(
     }
 }
 
-async fn prepare(link: &Link, entry: &mut Entry, exit: Exit) -> Result<(), zk::Error> {
+async fn prepare(
+    connection: &ZkConnection,
+    entry: &mut NodeEntry,
+    release_kind: ReleaseKind,
+) -> Result<(), zk::Error> {
     entry.watch = None;
     // Boxed, because these are rare and every release would carry their size.
     if matches!(entry.node, Node::Unknown) {
-        Box::pin(entry.resolve(link)).await?;
-        link.folders.leave_behind(entry.key.clone());
+        Box::pin(entry.resolve(connection)).await?;
+        connection.folders.keep_for_now(entry.key.clone());
     }
-    if let (Some(marker), Exit::Withdraw) = (&entry.marker, exit) {
+    if let (Some(marker), ReleaseKind::Withdraw) = (&entry.marker, release_kind) {
         let held = [(marker.as_ref().clone(), entry.key.clone())];
-        Box::pin(minimum::remove(link, &held)).await?;
+        Box::pin(minimum_hold::remove(connection, &held)).await?;
         entry.marker = None;
     }
     Ok(())
 }
 
-fn deletion(entry: &Entry) -> Option<Change> {
+fn deletion(entry: &NodeEntry) -> Option<Change> {
     let (folder, node) = entry.place()?;
-    let paths = [node].into_iter().chain(entry.alone.then_some(folder));
+    let paths = [node]
+        .into_iter()
+        .chain(entry.owns_folder.then_some(folder));
     Some(paths.map(|path| Step::Delete(path.to_owned())).collect())
 }

@@ -1,39 +1,42 @@
-//! One live ZooKeeper session, and what it has learnt: the rights to give, the time, and how long
-//! it is sure to last.
+//! The connection of one ZooKeeper session, with what it knows of the server: the ACL for new nodes,
+//! the server's time, and how long the session is certain to live.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
 use zookeeper_client::{self as zk, Acl, Acls, AuthId, CreateMode, MultiWriteResult};
 
-use super::config::Config;
+use super::config::ZooKeeperConfig;
 use super::folders::Folders;
 use super::liveness::Liveness;
 use super::names::{self, PROBE};
+use super::recovery::{EnsembleHistory, PauseNode};
 use super::transaction::{Change, Step};
+use crate::clock::Moment;
 use crate::store::{Client, StoreError};
 
-/// How long a reading of the server's clock is carried forward on ours.
-const CLOCK_LIFE: Duration = Duration::from_secs(5);
+/// For this long, the server's time is estimated from the last reading and the local clock.
+const CLOCK_READING_VALID_FOR: Duration = Duration::from_secs(5);
 
-pub(super) struct Link {
+pub(super) struct ZkConnection {
     pub zk: zk::Client,
     pub client: Client,
-    pub config: Arc<Config>,
-    /// What each new node gets: the root's own list.
+    pub config: Arc<ZooKeeperConfig>,
+    /// The root's ACL, which each new node gets.
     pub acl: Vec<Acl>,
     pub liveness: Mutex<Liveness>,
-    clock: Mutex<Option<Reading>>,
+    clock: Mutex<Option<ClockReading>>,
     pub folders: Folders,
+    pub history: Arc<EnsembleHistory>,
+    pub pause_node: PauseNode,
 }
 
 #[derive(Clone, Copy)]
-struct Reading {
+struct ClockReading {
     server: Duration,
-    sent: Instant,
-    answered: Instant,
+    sent: Moment,
+    answered: Moment,
 }
 
 /// Bounds on the server's clock, as the time since 1970.
@@ -42,11 +45,16 @@ pub(super) struct ServerTime {
     pub at_most: Duration,
 }
 
-impl Link {
-    pub async fn open(config: Arc<Config>, client: Client) -> Result<Self, StoreError> {
-        let opened = Instant::now();
+impl ZkConnection {
+    pub async fn open(
+        config: Arc<ZooKeeperConfig>,
+        client: Client,
+        history: Arc<EnsembleHistory>,
+    ) -> Result<Self, StoreError> {
+        let earlier_root = history.last_root();
+        let opened = Moment::now();
         let zk = config.connect().await?;
-        let mut link = Self {
+        let mut connection = Self {
             liveness: Mutex::new(Liveness::new(opened, zk.session_timeout())),
             zk,
             client,
@@ -54,11 +62,18 @@ impl Link {
             acl: Vec::new(),
             clock: Mutex::default(),
             folders: Folders::default(),
+            history,
+            pause_node: PauseNode::default(),
         };
-        link.acl = link.root_acl().await.map_err(|error| link.explain(error))?;
-        // The server takes any digest login, so only a write shows that it is the right one.
-        link.time().await?;
-        Ok(link)
+        connection.acl = connection
+            .root_acl()
+            .await
+            .map_err(|error| connection.explain(error))?;
+        // The server accepts any digest login, so only a write shows that it is the right one.
+        connection.time().await?;
+        let checked = connection.check_for_loss(earlier_root).await;
+        checked.map_err(|error| connection.explain(error))?;
+        Ok(connection)
     }
 
     pub fn is_connected(&self) -> bool {
@@ -67,7 +82,7 @@ impl Link {
 
     /// Whether it can serve a new owner at once.
     pub fn is_ready(&self) -> bool {
-        self.is_connected() && self.liveness.lock().is_steady(Instant::now())
+        self.is_connected() && self.liveness.lock().can_prove_a_lease(Moment::now())
     }
 
     pub fn root(&self) -> &str {
@@ -112,43 +127,48 @@ impl Link {
     }
 
     /// The lease to give, counted from `start`.
-    pub fn vouch(&self, start: Instant, asked: Duration) -> Result<Duration, StoreError> {
-        self.liveness.lock().vouch(start, asked).ok_or_else(|| {
-            StoreError::unavailable(
-                "the ZooKeeper session was silent for long, and may be about to expire",
-            )
-        })
+    pub fn safe_lease(&self, start: Moment, asked: Duration) -> Result<Duration, StoreError> {
+        self.liveness
+            .lock()
+            .safe_lease(start, asked)
+            .ok_or_else(|| {
+                StoreError::unavailable(
+                    "the ZooKeeper session was silent for long, and may be about to expire",
+                )
+            })
     }
 
     pub async fn time(&self) -> Result<ServerTime, StoreError> {
         let last = *self.clock.lock();
-        let reading = match last.filter(|reading| reading.sent.elapsed() < CLOCK_LIFE) {
-            Some(reading) => reading,
-            None => self.read_clock().await?,
-        };
+        let reading =
+            match last.filter(|reading| Moment::now() - reading.sent < CLOCK_READING_VALID_FOR) {
+                Some(reading) => reading,
+                None => self.read_clock().await?,
+            };
+        let now = Moment::now();
         Ok(ServerTime {
-            at_least: reading.server + reading.answered.elapsed(),
-            at_most: reading.server + reading.sent.elapsed() + Duration::from_millis(1),
+            at_least: reading.server + (now - reading.answered),
+            at_most: reading.server + (now - reading.sent) + Duration::from_millis(1),
         })
     }
 
-    async fn read_clock(&self) -> Result<Reading, StoreError> {
+    async fn read_clock(&self) -> Result<ClockReading, StoreError> {
         let path = self.under_root(PROBE);
         let probe = Change::from_iter([
             Step::Create(path.clone(), Vec::new(), CreateMode::Persistent),
             Step::Set(path.clone(), Vec::new()),
             Step::Delete(path),
         ]);
-        let sent = Instant::now();
+        let sent = Moment::now();
         let results = self.write_one(probe).await;
         let results = results.map_err(|error| self.explain(error))?;
         let Some(MultiWriteResult::SetData { stat }) = results.get(1) else {
             return Err(StoreError::refused("ZooKeeper did not tell its time"));
         };
-        let reading = Reading {
+        let reading = ClockReading {
             server: millis(stat.mtime),
             sent,
-            answered: Instant::now(),
+            answered: Moment::now(),
         };
         *self.clock.lock() = Some(reading);
         Ok(reading)
@@ -178,7 +198,7 @@ impl Link {
     }
 }
 
-/// One of the server's timestamps.
+/// A timestamp of the server, as the time since 1970.
 pub(super) fn millis(timestamp: i64) -> Duration {
     Duration::from_millis(timestamp.try_into().unwrap_or_default())
 }
