@@ -10,7 +10,7 @@ use zookeeper_client::{Acl, AuthId, Client, Permission};
 
 use super::{Server, Settings, hosts};
 use crate::deployment::block_on;
-use crate::{Folder, Port, wait_until};
+use crate::{Folder, Port, try_run, wait_until};
 
 /// The manifest of Debian's jar names all that it needs but a logger and, for TLS, Netty's codecs.
 const CLASS_PATH: &str = "/usr/share/java/zookeeper.jar:/usr/share/java/slf4j-simple.jar:\
@@ -142,14 +142,23 @@ impl ZooKeeper {
         }
         java.arg("org.apache.zookeeper.server.quorum.QuorumPeerMain");
         java.arg(folder.write("zoo.cfg", ours.then(settings).lines("=")));
-        // The port for TLS opens after the plain one.
-        let number = port.get();
+        let tls_port = settings.tls.as_ref().map(|_| port.get());
         let server = Server::spawn(java, folder, port, Signal::SIGKILL, move || {
             ask(admin_port, "srvr").is_ok_and(|answer| answer.contains("Mode: "))
-                && TcpStream::connect((Ipv4Addr::LOCALHOST, number)).is_ok()
+                && tls_port.is_none_or(shakes_hands)
         });
         Self { server, plain_port }
     }
+}
+
+/// The port for TLS opens after the plain one, and on a busy machine Java's first handshake takes
+/// longer than a client waits.
+fn shakes_hands(port: u16) -> bool {
+    let mut openssl = Command::new("openssl");
+    openssl.args(["s_client", "-connect", &hosts([port])]);
+    // It may fail at the very end, for lack of a client certificate.
+    let (Ok(report) | Err(report)) = try_run(&mut openssl);
+    report.contains("Server certificate")
 }
 
 /// Three ZooKeeper nodes. One is ready only in a quorum, so after killing two, `respawn` both.

@@ -31,8 +31,7 @@ async fn holders_get_their_time_after_a_slow_load() {
     let redis = slow_loader();
     fill(&redis, Duration::from_secs(3));
     redis.call::<()>(&["SAVE"]);
-    // Without the recovery pause, the start-up delay is all that keeps the next holder out.
-    let url = format!("{}?recovery_pause=0s", redis.url());
+    let url = with_short_pause(&redis.url());
     let (a, b) = (connect(&url).await, connect(&url).await);
     let guard = hold(&a, "seat").await;
     let mut still_loading = Instant::now();

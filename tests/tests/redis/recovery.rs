@@ -1,7 +1,7 @@
 //! A server that loses its data lets nobody in while an earlier lease may last.
 
 use lock_runtime::{Guard, Locks};
-use lock_tests::{Cluster, Fault, Proxy, Redis, Sentinel, Settings, eventually, wait_until};
+use lock_tests::{Cluster, Fault, Proxy, Redis, Sentinel, Settings, wait_until};
 
 use crate::access::{LOCKING, as_user, set_user};
 use crate::support::*;
@@ -130,21 +130,23 @@ async fn a_failover_to_a_replica_that_was_cut_off_keeps_everyone_out() {
     let [primary, replica] = group.nodes() else {
         unreachable!()
     };
-    let witness = connect(&with_short_pause(&group.url())).await;
-    drop(hold(&witness, "replicated").await);
-    replica.call::<()>(&["CONFIG", "SET", "masterauth", "wrong"]);
-    replica.call::<()>(&["CONFIG", "SET", "masteruser", "nobody"]);
+    let early = connect(&with_short_pause(&group.url())).await;
+    drop(hold(&early, "replicated").await);
+    replica.call::<()>(&[
+        "CONFIG",
+        "SET",
+        "masteruser",
+        "nobody",
+        "masterauth",
+        "wrong",
+    ]);
     primary.call::<()>(&["CLIENT", "KILL", "TYPE", "replica"]);
-    let guard = hold(&witness, "seat").await;
+    let scene = Scene::new(&group.url(), group.ports()).await;
+    drop(hold(&early, "lost").await);
     assert!(!replica.call::<bool>(&["EXISTS", "lock:seat"]));
     group.fail_over();
-    eventually("the client finds the loss", async || {
-        let report = failure(&witness, "other").await;
-        report.contains("recovery_pause")
-    })
-    .await;
-    let next = hold(&witness, "other").await;
-    assert!(!guard.is_held() && next.token() > guard.token());
+    scene.assert_a_new_client_waits().await;
+    assert!(calls(replica, "hset") > 0, "there was no pause");
 }
 
 /// The script of version 0.1 reads the counter with `GET` before it grants anything.

@@ -104,13 +104,10 @@ impl Info {
         Duration::new(seconds, self.clock().subsec_nanos())
     }
 
-    pub fn is_loading(&self) -> bool {
-        self.number("loading") > 0
-    }
-
-    /// Whether some of the uptime may have gone into loading. No field tells how much.
+    /// Whether some of the uptime may have gone into loading. Redis 6 does not say, so it may have.
     pub fn may_have_loaded(&self) -> bool {
-        self.number("rdb_last_load_keys_loaded") > 0 || self.number("aof_current_size") > SMALL_FILE
+        self.field("rdb_last_load_keys_loaded") != Some("0")
+            || self.number("aof_current_size") > SMALL_FILE
     }
 
     /// Whether the server can keep locks.
@@ -121,7 +118,7 @@ impl Info {
             )));
         }
         self.check_role(address)?;
-        if self.is_loading() {
+        if self.number("loading") > 0 {
             return Err(StoreError::unavailable(format!(
                 "{address} is loading its data"
             )));

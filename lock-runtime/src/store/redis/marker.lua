@@ -5,7 +5,8 @@
 -- ARGV   the server's run id; the marker's `created` as the client last saw it, or ''; when to pause
 --        although the marker has survived ('always', 'if-new-process' or 'never'); the length of a
 --        pause; and the least that must be left of a pause that is due
--- Reply  the marker, its age, what is left of the pause, and 1 if this call made the pause longer
+-- Reply  the marker, the time from its `since`, what is left of the pause, and 1 if this call made
+--        the pause longer
 --
 -- The marker is `created since paused_until run_id`, where `since` is when a client first found it
 -- in the process with that run id. Times are milliseconds on the server's clock.
@@ -42,4 +43,5 @@ if marker ~= stored then
   redis.call('SET', KEYS[1], marker)
 end
 local left = math.max(paused_until - now, 0)
-return { marker, math.max(now - created, 0), left, left > 0 and paused_until > earlier_end and 1 or 0 }
+local is_extended = left > 0 and paused_until > earlier_end
+return { marker, math.max(now - since, 0), left, is_extended and 1 or 0 }

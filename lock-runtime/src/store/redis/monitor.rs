@@ -30,7 +30,7 @@ const RETRY_REFUSED: Backoff = Backoff {
     longest: Duration::from_secs(1),
 };
 
-/// Half of the start-up delay that follows a flush.
+/// Half of the start-up delay, so that a flush is noticed before a new client gets a grant.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Never returns.
@@ -40,7 +40,8 @@ pub(super) async fn monitor(server: Arc<Server>, client: Client, router: Weak<Ro
 
 async fn poll(server: &Server) {
     let mut failures = 0_u32;
-    let mut pause = POLL_INTERVAL;
+    // A new primary may have been promoted without some locks, so its first poll comes early.
+    let mut pause = RETRY.longest;
     loop {
         sleep(pause).await;
         (failures, pause) = match server.poll().await.flatten() {

@@ -101,7 +101,7 @@ impl Recovery {
 
     /// Takes in the `INFO` of a new connection.
     pub fn note_connection(&self, info: &Info) {
-        self.state.lock().startup.note(info);
+        self.state.lock().startup.note_connection(info);
     }
 
     pub fn startup_delay_left(&self) -> Duration {
@@ -145,7 +145,7 @@ impl Recovery {
         let obstacle = if state.history.paused_until > Moment::now() {
             return Err(paused(address));
         } else if !state.startup.left().is_zero() {
-            "has only just started or been flushed, and earlier holders may not know it yet"
+            "has only just started, been flushed or been promoted, and earlier holders may not know it yet"
         } else if self.pause.is_some() && !marker_was_read {
             "has only just become a primary of the cluster"
         } else {
@@ -192,8 +192,8 @@ impl Recovery {
 
         {
             let (mut state, now) = (self.state.lock(), Moment::now());
-            if created.is_none() && (info.was_flushed() || info.promoted_at().is_some()) {
-                state.startup.note_new_marker(age);
+            if history.run_id.is_none() {
+                state.startup.note_first_marker(&info, age);
             }
             let is_current = state
                 .keys

@@ -192,8 +192,8 @@ impl Server {
         let [info, loaded]: [Value; 2] = replies.map_err(|_| unexpected_reply())?;
         // `INFO` is checked first, because it explains why a Sentinel cannot load a script.
         let info = Info(self.address.read(info)?);
-        self.recovery.note_connection(&info);
         info.check(&self.address, &self.config)?;
+        self.recovery.note_connection(&info);
         self.address.read::<()>(loaded)?;
         let run_id = Arc::from(info.run_id());
         self.note_process(&run_id, begun);
