@@ -14,10 +14,10 @@ macro_rules! pages {
 
 pages! {
     readme: "README.md",
-    architecture: "docs/architecture.md",
     attribute: "docs/attribute.md",
     by_hand: "docs/by-hand.md",
     configuration: "docs/configuration.md",
+    custom_store: "docs/custom-store.md",
     stores_postgres: "docs/stores/postgres.md",
     stores_redis: "docs/stores/redis.md",
     testing: "docs/testing.md",
