@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use lock_runtime::Locks;
+use lock_runtime::store::Dialect;
 use nix::pty::openpty;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -232,4 +233,28 @@ fn schema_needs_no_store() {
             "{schema}"
         );
     }
+}
+
+#[tokio::test]
+async fn reset_fence_forgets_one_token_of_one_key() {
+    let store = Store::new();
+    let url = format!("sqlite://{}/data.db", store.0.path().display());
+    let pool = sqlx::SqlitePool::connect(&format!("{url}?mode=rwc"))
+        .await
+        .unwrap();
+    let rows = "INSERT INTO lock_fences VALUES (CAST('lock:it''s' AS BLOB), 7), (X'00', 7)";
+    for sql in [Dialect::Sqlite.fence_schema(), rows] {
+        sqlx::raw_sql(sql).execute(&pool).await.unwrap();
+    }
+    let reset =
+        |key, token, db: &str| store.lockctl(&["reset-fence", key, "--token", token, "--db", db]);
+
+    assert_eq!(reset("lock:it's", "8", &url).status, 1);
+    assert!(reset("it's", "7", &url).err.contains("namespace"));
+    let no_database = reset("lock:it's", "7", "redis://:hunter2@127.0.0.1");
+    assert!(no_database.status == 2 && !no_database.err.contains("hunter2"));
+    assert_eq!(reset("lock:it's", "7", &url).status, 0);
+    let tokens = sqlx::query_scalar("SELECT token FROM lock_fences ORDER BY lock_key");
+    let tokens: Vec<i64> = tokens.fetch_all(&pool).await.unwrap();
+    assert_eq!(tokens, [7, 0]);
 }

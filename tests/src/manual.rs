@@ -18,6 +18,7 @@ pages! {
     by_hand: "docs/by-hand.md",
     configuration: "docs/configuration.md",
     custom_store: "docs/custom-store.md",
+    fencing: "docs/fencing.md",
     stores_postgres: "docs/stores/postgres.md",
     stores_redis: "docs/stores/redis.md",
     testing: "docs/testing.md",

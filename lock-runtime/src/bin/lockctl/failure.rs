@@ -18,15 +18,21 @@ pub enum Failure {
     NoUrl,
     #[error("{0:?} has no holder that can be revoked; {NAMESPACE_ADVICE}")]
     NothingToRevoke(String),
-    #[error("cannot run {program:?}: {source}")]
-    Start {
-        program: OsString,
-        source: io::Error,
-    },
+    #[error("give the URL of the SQL database that has the fence with --db, or in LOCK_DB_URL")]
+    NoDatabase,
+    #[error(
+        "the fence of {key:?} does not hold the token {token}; give both as the latest `Fenced` \
+         error shows them, the key with its namespace"
+    )]
+    NothingToReset { key: String, token: i64 },
+    #[error("cannot run {program:?}: {cause}")]
+    Start { program: OsString, cause: io::Error },
     #[error(transparent)]
     Table(StoreError),
     #[error(transparent)]
     Lock(#[from] LockError),
+    #[error(transparent)]
+    Database(#[from] sqlx::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -36,12 +42,13 @@ impl Failure {
     pub fn report(self) -> ExitCode {
         eprintln!("lockctl: {}", printable(&self.to_string()));
         ExitCode::from(match self {
-            Self::NothingToRevoke(_) | Self::Io(_) => 1,
-            Self::Lock(LockError::Backend { .. }) => 69,
+            Self::NothingToRevoke(_) | Self::NothingToReset { .. } | Self::Io(_) => 1,
+            Self::Database(sqlx::Error::Configuration(_)) => 2,
+            Self::Database(_) | Self::Lock(LockError::Backend { .. }) => 69,
             Self::Lock(LockError::Busy { .. }) => 75,
             Self::Lock(LockError::Lost { .. }) => 76,
-            Self::NoUrl | Self::Table(_) | Self::Lock(_) => 2,
-            Self::Start { source, .. } if source.kind() == io::ErrorKind::NotFound => 127,
+            Self::NoUrl | Self::NoDatabase | Self::Table(_) | Self::Lock(_) => 2,
+            Self::Start { cause, .. } if cause.kind() == io::ErrorKind::NotFound => 127,
             Self::Start { .. } => 126,
         })
     }

@@ -1,6 +1,7 @@
 //! `lockctl`: see, end and take distributed locks from a shell.
 
 mod failure;
+mod fence;
 mod job;
 mod list;
 mod run;
@@ -59,6 +60,8 @@ enum Command {
         #[arg(long, default_value = Dialect::DEFAULT_TABLE)]
         table: String,
     },
+    /// Forget a fence's token, after its lock has moved to another kind of store or a clock was wrong
+    ResetFence(fence::ResetArgs),
     /// Run a command while holding a lock
     Run(run::RunArgs),
 }
@@ -90,6 +93,7 @@ async fn execute(Cli { store, command }: Cli) -> Result<ExitCode, Failure> {
             0 => return Err(Failure::NothingToRevoke(key)),
             holds => format!("revoked {holds} hold(s) of {key:?}\n"),
         },
+        Command::ResetFence(args) => fence::reset(args, store.url).await?,
         Command::Schema { dialect, table } => {
             dialect.schema(&table).map_err(Failure::Table)? + dialect.fence_schema()
         }

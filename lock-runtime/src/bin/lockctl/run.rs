@@ -108,9 +108,9 @@ impl RunArgs {
             .env("LOCK_TOKEN", lease.token().to_string());
         let job = Job::prepare()?;
         let status = job.run(command).await;
-        status.map_err(|source| Failure::Start {
+        status.map_err(|cause| Failure::Start {
             program: program.clone(),
-            source,
+            cause,
         })
     }
 }

@@ -38,6 +38,8 @@ pub(super) struct Changes {
     pub guard: bool,
     /// The statement that restores a setting.
     pub setting: Option<SqlStr>,
+    /// The statements that undo what the fence did to the session.
+    pub fence: Option<SqlStr>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -228,6 +230,10 @@ impl<DB: Control> Link<DB> {
             self.execute(restore).await?;
             self.changes.setting = None;
         }
+        if let Some(undo) = self.changes.fence.clone() {
+            self.execute(undo).await?;
+            self.changes.fence = None;
+        }
         Ok(())
     }
 
@@ -249,7 +255,10 @@ impl<DB: Control> Drop for Link<DB> {
             Health::Broken => false,
         };
         let changes = mem::take(&mut self.changes);
-        let is_changed = changes.transaction || changes.guard || changes.setting.is_some();
+        let is_changed = changes.transaction
+            || changes.guard
+            || changes.setting.is_some()
+            || changes.fence.is_some();
         if !is_usable || (is_changed && self.is_orphan) {
             // The server rolls back when the connection closes, and the pool opens another.
             drop(connection.detach());

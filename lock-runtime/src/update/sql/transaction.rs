@@ -13,7 +13,7 @@ use crate::update::attempt::{Failure, NoDatabase, Session, Target};
 use crate::update::request::{Isolation, Update};
 
 pub struct Transaction<DB: SqlDatabase> {
-    pool: Pool<DB>,
+    pub(super) pool: Pool<DB>,
     pub(super) isolation: Isolation,
     /// Held only during an attempt, so that a pause keeps no connection from others.
     link: Option<Link<DB>>,

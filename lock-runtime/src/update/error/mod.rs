@@ -1,12 +1,16 @@
 //! Why an update did not commit.
 
+mod overtaken;
+
+use self::overtaken::Overtaken;
+
 /// The failure of an [`#[optimistic_update]`](crate::optimistic_update). After every variant but
 /// [`CommitUnknown`](Self::CommitUnknown), the call has stored nothing.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum UpdateError {
     /// Rivals won until `attempts` or `timeout` ran out, or a stale version came from outside the
-    /// attempt, which no retry can mend.
+    /// attempt, which no retry can fix.
     #[error("conflict (attempts: {attempts}): {reason}")]
     Conflict {
         /// How many attempts were made.
@@ -24,10 +28,11 @@ pub enum UpdateError {
         id: String,
     },
 
-    /// A later holder of the lock has committed.
+    /// A higher token of the lock has committed, normally that of a later holder. The message says
+    /// so if that token comes from another kind of store or from the future.
     #[error(
-        "fenced: token {token} of the lock {key:?} is below {latest}, which a later holder has \
-         committed; if the lock has moved to another store, delete its row from `lock_fences`"
+        "fenced: token {token} of the lock {key:?} is below {latest}, {}",
+        Overtaken::new(*token, *latest)
     )]
     Fenced {
         /// The lock's key, with its namespace.
@@ -64,9 +69,11 @@ pub enum UpdateError {
     Database {
         /// The cause.
         reason: String,
-        /// The driver's error, unless there was none or the body has had it already.
+        /// The driver's error, unless there was none or the body has had it already. The message
+        /// has its text, so `Error::source` does not return it.
+        // The raw name stops thiserror from making this field the source.
         #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
-        source: Option<sqlx::Error>,
+        r#source: Option<sqlx::Error>,
     },
 }
 

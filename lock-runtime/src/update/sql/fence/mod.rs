@@ -1,0 +1,137 @@
+//! The fence: for each lock key, the highest token that has committed on this database.
+//!
+//! An attempt raises the key's row to its own token before it reads anything, and keeps that row
+//! locked until it ends. So holders commit one after another, and one that finds a higher token
+//! has been overtaken.
+//!
+//! A frozen holder would keep the row locked for ever. So each attempt labels its session with its
+//! token, and a holder with a higher token ends that session if it has to wait for long.
+
+mod eviction;
+mod mysql;
+mod postgres;
+mod sqlite;
+mod statements;
+
+use std::collections::BTreeSet;
+
+use parking_lot::Mutex;
+use sqlx::{AssertSqlSafe, Executor, SqlSafeStr};
+
+use self::eviction::Eviction;
+use self::statements::Fence;
+use super::SqlDatabase;
+use super::database::Class;
+use crate::Lease;
+use crate::store::Mode;
+use crate::update::attempt::Session;
+use crate::update::{Attempt, UpdateError};
+
+/// The databases on which this process has run `Statements::secure`.
+static SECURED: Mutex<BTreeSet<Option<u64>>> = Mutex::new(BTreeSet::new());
+
+impl<DB: SqlDatabase> Attempt<DB> {
+    /// Fails with `Fenced` if a later holder of any of the lease's keys has committed a fenced
+    /// update on this database, and keeps later holders waiting until this attempt ends. One that
+    /// has waited for a second ends this attempt's connection.
+    ///
+    /// It must come before the attempt's other statements, and needs an exclusive lease. Its table
+    /// is created when missing, by [`fence_schema`](crate::store::Dialect::fence_schema).
+    pub async fn fence(&mut self, lease: &Lease) -> Result<(), UpdateError> {
+        self.check_not_failed()
+            .map_err(|error| self.explain(error))?;
+        if self.session.history.has_worked {
+            let reason =
+                "`fence` must come first in the attempt: what was read before it may be stale";
+            return Err(self.fail(|| UpdateError::database(reason)));
+        }
+        if lease.mode() != Mode::Exclusive {
+            let reason =
+                "`fence` needs an exclusive lease: holders who share a key would fence each other";
+            return Err(self.fail(|| UpdateError::database(reason)));
+        }
+
+        let fences = Vec::from_iter(lease.fences().map(|(key, token)| Fence::new(key, token)));
+        let (pool, mut eviction) = (self.session.pool.clone(), Eviction::default());
+        self.session.history.unfinished_checks += 1;
+        let raised = tokio::select! {
+            raised = self.prepare_and_raise(&fences) => raised,
+            never = eviction.start_after_grace(&pool, lease, &fences) => match never {},
+        };
+        self.session.history.unfinished_checks -= 1;
+
+        let stored = raised.map_err(|error| match is_blocked::<DB>(&error) {
+            true => self.conflict(eviction.explain(&error)),
+            false => self.explain(error),
+        })?;
+        let overtaken = lease
+            .fences()
+            .zip(stored)
+            .find(|((_, token), latest)| latest > token);
+        match overtaken {
+            Some(((key, token), latest)) => Err(self.fail(|| UpdateError::Fenced {
+                key: key.to_owned(),
+                token,
+                latest,
+            })),
+            None => Ok(()),
+        }
+    }
+
+    /// Like [`raise`](Self::raise), but secures the table at its first use, and creates it if it
+    /// is missing.
+    async fn prepare_and_raise(&mut self, fences: &[Fence]) -> sqlx::Result<Vec<i64>> {
+        if let Some(secure) = statements::of(DB::DIALECT).secure()
+            && SECURED.lock().insert(self.session.database())
+            && let Err(error) = self.run_apart(secure).await?
+        {
+            tracing::warn!(%error, "could not revoke a web API's rights on `lock_fences`");
+        }
+        match self.raise(fences).await {
+            Err(error) if is_missing::<DB>(&error) => {}
+            raised => return raised,
+        }
+        let created = self.run_apart(DB::DIALECT.fence_schema()).await?;
+        match (self.raise(fences).await, created) {
+            // Losing the race to create it is no failure.
+            (Err(error), Err(cause)) if is_missing::<DB>(&error) => Err(cause),
+            (raised, _) => raised,
+        }
+    }
+
+    /// Returns each key's highest token, ours included.
+    async fn raise(&mut self, fences: &[Fence]) -> sqlx::Result<Vec<i64>> {
+        let link = self.session.link();
+        link.verify().await?;
+        let earlier_undo = link.changes.fence.as_ref().map_or("", |undo| undo.as_str());
+        let raise = statements::of(DB::DIALECT).raise(fences, earlier_undo);
+        link.changes.fence = raise.undo.map(|undo| AssertSqlSafe(undo).into_sql_str());
+        let rows =
+            link.run(|connection| DB::executor(connection).fetch_all(AssertSqlSafe(raise.sql)));
+        let rows = rows.await?;
+        if rows.len() != fences.len() {
+            return Err(sqlx::Error::RowNotFound);
+        }
+        rows.iter().map(DB::read_number).collect()
+    }
+
+    /// Commits DDL by itself, and returns its outcome. The attempt's transaction is still empty, so
+    /// it can start afresh afterwards.
+    async fn run_apart(&mut self, ddl: &'static str) -> sqlx::Result<sqlx::Result<u64>> {
+        let isolation = self.session.isolation;
+        let link = self.session.link();
+        link.roll_back().await?;
+        let outcome = link.execute(ddl).await;
+        DB::begin(link, isolation, self.number).await?;
+        Ok(outcome)
+    }
+}
+
+fn is_missing<DB: SqlDatabase>(error: &sqlx::Error) -> bool {
+    Class::of::<DB>(error) == Class::MissingTable
+}
+
+fn is_blocked<DB: SqlDatabase>(error: &sqlx::Error) -> bool {
+    let code = error.as_database_error().and_then(|error| error.code());
+    Class::of::<DB>(error) == Class::Conflict || code.as_deref() == Some(postgres::LOCK_TIMEOUT)
+}
