@@ -47,6 +47,8 @@ pub enum Body {
     Sleep,
     /// Awaits a 2 ms timer, as a request awaits another service.
     Request,
+    /// Holds for a second, so that a round's paced calls pile up.
+    Hold,
 }
 
 impl Load {
@@ -88,6 +90,7 @@ impl Work<'_> {
                 let sleep = || std::thread::sleep(Duration::from_millis(1));
                 let _ = spawn_blocking(sleep).await;
             }
+            Body::Hold => tokio::time::sleep(Duration::from_secs(1)).await,
             Body::Request => {
                 tokio::time::sleep(Duration::from_millis(2)).await;
                 let nanos = began.elapsed().as_nanos() as u64;

@@ -29,6 +29,8 @@ impl Pace {
 pub struct Race {
     pub setup: Setup,
     pub load: Load,
+    /// The load of a [`Contender::Baseline`].
+    pub baseline_load: Option<Load>,
     /// The length of each contender's turn.
     pub window: Duration,
     pub comparisons: Vec<Comparison>,
@@ -57,7 +59,11 @@ impl Race {
         for comparison in &self.comparisons {
             for &contender in [comparison.ours].iter().chain(&comparison.against) {
                 if rounds.iter().all(|(entered, _)| *entered != contender) {
-                    let runner = contender.connect(site, self.load, pace).await;
+                    let load = match (contender, self.baseline_load) {
+                        (Contender::Baseline(..), Some(load)) => load,
+                        _ => self.load,
+                    };
+                    let runner = contender.connect(site, load, pace).await;
                     let runner = runner.with_context(|| contender)?;
                     runner.reset().await?;
                     let tally = runner.run(warm_up).await.with_context(|| contender)?;

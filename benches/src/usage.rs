@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::time::ClockId;
+use nix::unistd::Pid;
 use procfs::process::{Process, all_processes};
 
 /// The CPU time of this process.
@@ -22,11 +23,11 @@ pub fn cpu_of(pids: &[u32]) -> Result<Duration> {
             continue;
         };
         total += ticks((stat.cutime + stat.cstime).cast_unsigned());
-        // Ticks are too coarse for Postgres's many processes, and the finer count is for one thread.
-        total += match stat.num_threads {
-            1 => Duration::from_nanos(process.schedstat().map_or(0, |it| it.sum_exec_runtime)),
-            _ => ticks(stat.utime + stat.stime),
-        };
+        // This clock is finer than the ticks, which would round a short round down to nothing.
+        let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(stat.pid));
+        total += clock
+            .and_then(ClockId::now)
+            .map_or(Duration::ZERO, Duration::from);
     }
     Ok(total)
 }

@@ -58,6 +58,8 @@ pub trait Client: Send + Sync {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Contender {
     Lock(Form),
+    /// Our lock under another load, with a name for that load.
+    Baseline(Form, &'static str),
     Peer(Peer),
     Update(Update),
     Sale(Sale),
@@ -85,7 +87,9 @@ impl Contender {
         let ledger = Arc::default();
         for number in 0..load.clients {
             clients.push(match self {
-                Self::Lock(form) => ours::connect(site, &memory, form).await?,
+                Self::Lock(form) | Self::Baseline(form, _) => {
+                    ours::connect(site, &memory, form).await?
+                }
                 Self::Update(update) => rows::connect(site, load, update, number).await?,
                 Self::Sale(sale) => {
                     sale::connect(site, load, sale, Arc::clone(&ledger), number).await?
@@ -136,6 +140,7 @@ impl fmt::Display for Contender {
             Self::Lock(Form::Permits(permits)) => return write!(f, "{permits} permits"),
             Self::Lock(Form::Keys(keys)) => return write!(f, "{keys} keys"),
             Self::Lock(Form::MinimumHold) => "minimum hold",
+            Self::Baseline(_, name) => name,
             Self::Peer(Peer::Rslock) => "rslock",
             Self::Peer(Peer::SetNx) => "bare SET NX PX",
             Self::Peer(Peer::Advisory) => "advisory locks",

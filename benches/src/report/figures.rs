@@ -44,6 +44,8 @@ pub enum Measure {
     /// What the median call of a paced load took, besides its body.
     AddedTime,
     ClientCpu,
+    /// The server's CPU time for one second's calls.
+    ServerLoad,
 }
 
 impl Measure {
@@ -56,15 +58,19 @@ impl Measure {
             Self::GaveUp => sample.gave_up,
             Self::AddedTime => sample.median,
             Self::ClientCpu => sample.client_cpu,
+            Self::ServerLoad => sample.server_cpu * sample.rate,
         }
     }
 
     pub fn unit(self) -> Unit {
         match self {
             Self::Rate | Self::GaveUp => Unit::Count,
-            Self::Cost | Self::P99 | Self::Longest | Self::AddedTime | Self::ClientCpu => {
-                Unit::Seconds
-            }
+            Self::Cost
+            | Self::P99
+            | Self::Longest
+            | Self::AddedTime
+            | Self::ClientCpu
+            | Self::ServerLoad => Unit::Seconds,
         }
     }
 }
@@ -79,6 +85,7 @@ impl fmt::Display for Measure {
             Self::GaveUp => "calls that gave up",
             Self::AddedTime => "added time",
             Self::ClientCpu => "client CPU a call",
+            Self::ServerLoad => "server CPU",
         })
     }
 }

@@ -6,6 +6,7 @@ mod slow_link;
 use std::any::Any;
 use std::fmt;
 use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -54,8 +55,8 @@ impl fmt::Display for Store {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Setup {
     Plain,
-    /// Each round trip takes 1 ms longer.
-    SlowLink,
+    /// Each round trip takes this much longer.
+    SlowLink(Duration),
     Cluster,
     Tls,
     /// In transaction mode.
@@ -66,7 +67,7 @@ impl Setup {
     pub fn applies_to(self, store: Store) -> bool {
         match self {
             Self::Plain => true,
-            Self::SlowLink => !matches!(store, Store::Sqlite | Store::Memory),
+            Self::SlowLink(_) => !matches!(store, Store::Sqlite | Store::Memory),
             Self::Cluster => store == Store::Redis,
             Self::Tls => matches!(store, Store::Redis | Store::Postgres),
             Self::PgBouncer => store == Store::Postgres,
@@ -132,8 +133,8 @@ impl Site {
             }
             Store::Memory => ("memory://".to_owned(), Vec::new(), Vec::new(), Box::new(())),
         };
-        if setup == Setup::SlowLink {
-            let near = slow_link::to(ports[0]);
+        if let Setup::SlowLink(delay) = setup {
+            let near = slow_link::to(ports[0], delay);
             url = url.replace(&format!(":{}", ports[0]), &format!(":{near}"));
             ports = vec![near];
         }

@@ -1,4 +1,4 @@
-//! A loopback link that adds 1 ms to each round trip.
+//! A loopback link that adds a delay to each round trip.
 //!
 //! It sleeps on threads. The tests' proxy sleeps to the next whole millisecond, which would hide a
 //! client's own delays in the rounding.
@@ -9,21 +9,19 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-const DELAY: Duration = Duration::from_millis(1);
-
 /// Returns the port that leads to `server`, for the rest of this process's life.
-pub fn to(server: u16) -> u16 {
+pub fn to(server: u16, delay: Duration) -> u16 {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("a port is free");
     let port = listener.local_addr().expect("it is bound").port();
     thread::spawn(move || {
         listener
             .incoming()
-            .try_for_each(|client| carry(client?, server))
+            .try_for_each(|client| carry(client?, server, delay))
     });
     port
 }
 
-fn carry(mut client: TcpStream, server: u16) -> io::Result<()> {
+fn carry(mut client: TcpStream, server: u16, delay: Duration) -> io::Result<()> {
     let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, server))?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
@@ -32,7 +30,7 @@ fn carry(mut client: TcpStream, server: u16) -> io::Result<()> {
     thread::spawn(move || {
         let mut buffer = [0; 64 * 1024];
         while let Ok(length @ 1..) = requests.read(&mut buffer) {
-            let _ = sender.send((Instant::now() + DELAY, buffer[..length].to_vec()));
+            let _ = sender.send((Instant::now() + delay, buffer[..length].to_vec()));
         }
     });
     thread::spawn(move || {

@@ -1,132 +1,58 @@
-//! Locks and unbatched updates under callers that never pause: the peers, and the targets.
+//! A crowd on one key, against our own lock under a lighter load.
+
+use std::time::Duration;
 
 use super::{ONE_KEY, Workload};
-use crate::contenders::{Contender, Form, Peer, Update};
+use crate::contenders::{Contender, Form};
 use crate::load::{Arrivals, Body, Keys, Load};
-use crate::race::Comparison;
-use crate::report::Measure::{Cost, GaveUp, Longest, P99, Rate};
+use crate::race::{Comparison, Race};
+use crate::report::Measure::{Rate, ServerLoad};
 use crate::report::Target::{AtLeast, AtMost};
-use crate::sites::Store;
 
-pub fn load(workload: Workload) -> Load {
-    use Workload::*;
+const WINDOW: Duration = Duration::from_secs(1);
 
-    let drawn = |count, skew| Keys::Drawn { count, skew };
-    let (clients, callers, keys, body) = match workload {
-        Solo | SlowLink | OneHolder => (1, 1, Keys::Own, Body::Empty),
-        Hot | HotRow | ManyHolders => (4, 16, ONE_KEY, Body::Yield),
-        Relay => (4, 1, ONE_KEY, Body::Sleep),
-        CalmRows | Plain => (1, 16, Keys::Own, Body::Empty),
-        Skewed => (4, 64, drawn(10_000, 0.99), Body::Yield),
-        Uniform => (4, 64, drawn(10_000, 0.0), Body::Yield),
-        FewCallers => (1, 10, Keys::Own, Body::Empty),
-        ManyCallers => (1, 10_000, Keys::Own, Body::Empty),
-        ManyClients => (16, 16, Keys::Own, Body::Empty),
-        _ => (1, 256, Keys::Own, Body::Empty),
-    };
-    Load {
+pub fn race(workload: Workload) -> Race {
+    let load = |clients, callers, arrivals, keys, body| Load {
         clients,
         callers,
-        arrivals: Arrivals::BackToBack,
+        arrivals,
         keys,
-        key_bytes: if workload == LongKeys { 1000 } else { 16 },
+        key_bytes: 16,
         body,
+    };
+    let hundred = |keys| load(1, 100, Arrivals::BackToBack, keys, Body::Request);
+    let readers = |rate| load(1, 1, Arrivals::PerSecond(rate), ONE_KEY, Body::Hold);
+    let clients = |count| load(count, 1, Arrivals::BackToBack, ONE_KEY, Body::Yield);
+    let ((ours, load), (theirs, name, their_load), measure, target) = match workload {
+        Workload::ManyPermits => (
+            (Form::Permits(100), hundred(ONE_KEY)),
+            (Form::Exclusive, "100 keys", hundred(Keys::Own)),
+            Rate,
+            AtLeast(0.9),
+        ),
+        Workload::ManyReaders => (
+            (Form::Shared, readers(1000)),
+            (Form::Shared, "a tenth as many", readers(100)),
+            ServerLoad,
+            AtMost(15.0),
+        ),
+        _ => (
+            (Form::Exclusive, clients(160)),
+            (Form::Exclusive, "a tenth as many", clients(16)),
+            Rate,
+            AtLeast(0.5),
+        ),
+    };
+    Race {
+        setup: workload.setup(),
+        load,
+        baseline_load: Some(their_load),
+        window: WINDOW,
+        comparisons: vec![Comparison {
+            ours: Contender::Lock(ours),
+            against: vec![Contender::Baseline(theirs, name)],
+            measure,
+            target: Some(target),
+        }],
     }
-}
-
-pub fn locks(workload: Workload, store: Store) -> Vec<Comparison> {
-    use Peer::{Advisory, Curator, LeaseTable, Rslock, SetNx, ZkClient};
-    use Workload::*;
-
-    let ours = Contender::Lock(match workload {
-        Plain => Form::Plain,
-        ByHand => Form::ByHand,
-        _ => Form::Exclusive,
-    });
-    let versus = |peers: &[Peer], measure, target| Comparison {
-        ours,
-        against: peers.iter().copied().map(Contender::Peer).collect(),
-        measure,
-        target,
-    };
-    // The peer to beat, and another to know of.
-    let (main, other): (&[Peer], _) = match store {
-        Store::Redis => (&[Rslock], Some(SetNx)),
-        Store::Postgres if matches!(workload, Solo | Relay) => (&[LeaseTable], Some(Advisory)),
-        Store::Postgres => (&[Advisory], Some(LeaseTable)),
-        // Curator needs a thread for each caller.
-        Store::Zookeeper if workload == ManyCallers => (&[ZkClient], None),
-        Store::Zookeeper => (&[Curator, ZkClient], None),
-        _ => (&[LeaseTable], None),
-    };
-    let times = match (workload, store) {
-        (Solo, Store::Redis) => Some(0.35),
-        (Spread | Cluster, _) | (Skewed, Store::Postgres) => Some(2.0),
-        (Hot, _) => Some(20.0),
-        (Relay, Store::Mysql | Store::Sqlite) => Some(0.8),
-        _ => None,
-    };
-    let mut comparisons = vec![versus(main, Rate, times.map(AtLeast))];
-    if workload == Relay {
-        // ZooKeeper's peers are fair too, so there is no starvation to beat.
-        let share = (store != Store::Zookeeper).then_some(AtMost(0.2));
-        comparisons.insert(0, versus(main, Longest, share));
-        comparisons.extend(other.map(|peer| versus(&[peer], Longest, None)));
-    } else if workload.group() == "locks" {
-        comparisons.extend(other.map(|peer| versus(&[peer], Rate, None)));
-    }
-    comparisons
-}
-
-/// The target is against a transaction, which is what the attribute gives its body. Two bare
-/// statements are enough for this one row, and are shown too.
-pub fn updates(workload: Workload) -> Vec<Comparison> {
-    use Update::{Keyed, LoopOfStatements, LoopOfTransactions, Unkeyed};
-
-    let versus = |ours, peer: Option<Update>, measure, target| Comparison {
-        ours: Contender::Update(ours),
-        against: Vec::from_iter(peer.map(Contender::Update)),
-        measure,
-        target,
-    };
-    if workload == Workload::CalmRows {
-        return vec![
-            versus(Unkeyed, Some(LoopOfTransactions), Rate, None),
-            versus(Unkeyed, Some(LoopOfStatements), Rate, None),
-        ];
-    }
-    vec![
-        versus(Keyed, None, GaveUp, Some(AtMost(0.0))),
-        versus(Keyed, Some(LoopOfTransactions), P99, Some(AtMost(0.2))),
-        versus(Keyed, Some(LoopOfTransactions), Rate, None),
-        versus(Keyed, Some(LoopOfStatements), P99, None),
-        versus(Keyed, Some(LoopOfStatements), Rate, None),
-        versus(Unkeyed, None, GaveUp, Some(AtMost(0.0))),
-    ]
-}
-
-/// Each mode's time for a call, against an exclusive lock's under the same load.
-pub fn modes(workload: Workload) -> Vec<Comparison> {
-    use Form::{Keys, MinimumHold, Permits, Shared};
-
-    let is_contended = workload == Workload::ManyHolders;
-    let forms: &[Form] = match is_contended {
-        true => &[Shared, Permits(4), Permits(64), Keys(2)],
-        false => &[
-            Shared,
-            Permits(4),
-            MinimumHold,
-            Keys(2),
-            Keys(10),
-            Keys(100),
-            Keys(1000),
-        ],
-    };
-    let cost = |&form| Comparison {
-        ours: Contender::Lock(form),
-        against: vec![Contender::Lock(Form::Exclusive)],
-        measure: Cost,
-        target: (is_contended && form == Keys(2)).then_some(AtMost(5.0)),
-    };
-    forms.iter().map(cost).collect()
 }

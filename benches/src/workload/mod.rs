@@ -1,6 +1,7 @@
 //! The workloads, their peers on each store, and their targets.
 
 mod crowds;
+mod locks;
 mod paced;
 mod sale;
 
@@ -24,6 +25,7 @@ Groups and their workloads:
   wide    skewed uniform long-keys few-callers many-callers many-clients plain by-hand slow-link
           cluster tls
   modes   one-holder many-holders
+  crowds  many-permits many-readers many-rivals
   scale   held churn
   costs   memory build
   all     every group";
@@ -76,6 +78,9 @@ pub enum Workload {
     Tls,
     OneHolder,
     ManyHolders,
+    ManyPermits,
+    ManyReaders,
+    ManyRivals,
     Held,
     Churn,
     Memory,
@@ -114,6 +119,7 @@ impl Workload {
             Self::Solo | Self::Spread | Self::Hot | Self::Relay => "locks",
             Self::HotRow | Self::CalmRows => "rows",
             Self::OneHolder | Self::ManyHolders => "modes",
+            Self::ManyPermits | Self::ManyReaders | Self::ManyRivals => "crowds",
             Self::Held | Self::Churn => "scale",
             Self::Memory | Self::Build => "costs",
             _ => "wide",
@@ -127,22 +133,28 @@ impl Workload {
 
     /// `None` where it does not apply.
     pub fn plan(self, store: Store) -> Option<Plan> {
+        if !self.setup().applies_to(store) {
+            return None;
+        }
         let is_sql = matches!(store, Store::Postgres | Store::Mysql | Store::Sqlite);
         let (load, comparisons) = match (self, self.group()) {
             (Self::Held, _) => return Some(Plan::Held),
             (Self::Churn, _) => return Some(Plan::Churn),
             (Self::Memory, _) => return (store == Store::Memory).then_some(Plan::Memory),
             (Self::Build, _) => return (store == Store::Redis).then_some(Plan::Build),
+            // SQLite has no server to time.
+            (Self::ManyReaders, _) if store == Store::Sqlite => return None,
+            (_, "crowds") if store != Store::Memory => return Some(Plan::Race(crowds::race(self))),
             (_, "sale" | "shapes") if is_sql => {
                 (sale::load(self), vec![sale::comparison(self, store)])
             }
             (_, "paced") if store == Store::Redis => {
                 (paced::load(self), vec![paced::comparison(self)])
             }
-            (_, "rows") if is_sql => (crowds::load(self), crowds::updates(self)),
-            (_, "modes") => (crowds::load(self), crowds::modes(self)),
+            (_, "rows") if is_sql => (locks::load(self), locks::updates(self)),
+            (_, "modes") => (locks::load(self), locks::modes(self)),
             (_, "locks" | "wide") if store != Store::Memory => {
-                (crowds::load(self), crowds::locks(self, store))
+                (locks::load(self), locks::against_peers(self, store))
             }
             _ => return None,
         };
@@ -152,10 +164,10 @@ impl Workload {
             "wide" | "shapes" => 600,
             _ => 300,
         });
-        let setup = self.setup();
-        setup.applies_to(store).then_some(Plan::Race(Race {
-            setup,
+        Some(Plan::Race(Race {
+            setup: self.setup(),
             load,
+            baseline_load: None,
             window,
             comparisons,
         }))
@@ -168,7 +180,8 @@ impl Workload {
             | Self::SaleManyRows1ms
             | Self::Paced300
             | Self::Paced5000
-            | Self::SlowLink => Setup::SlowLink,
+            | Self::SlowLink => Setup::SlowLink(Duration::from_millis(1)),
+            Self::ManyPermits => Setup::SlowLink(Duration::from_millis(20)),
             Self::SalePgbouncer => Setup::PgBouncer,
             Self::Cluster => Setup::Cluster,
             Self::Tls => Setup::Tls,

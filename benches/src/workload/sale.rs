@@ -65,7 +65,7 @@ fn pool_sizes(workload: Workload, store: Store) -> &'static [usize] {
     match workload {
         // SQLite has one writer at a time. A crowd takes the peer seconds to serve at each size.
         _ if store == Store::Sqlite || workload == Workload::Sale10000Callers => &[1],
-        _ if workload.setup() == Setup::SlowLink => &[2, 4, 8, 16],
+        _ if matches!(workload.setup(), Setup::SlowLink(_)) => &[2, 4, 8, 16],
         _ if workload.group() == "shapes" => &[1, 2],
         _ => &[1, 2, 4, 8],
     }
