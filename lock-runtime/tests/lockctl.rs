@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use lock_runtime::Locks;
 use lock_runtime::store::Dialect;
@@ -104,7 +105,16 @@ fn run_passes_on_arguments_the_token_and_the_exit_status() {
 
     assert_eq!(
         store
-            .lockctl(&["run", "k", "--", "sh", "-c", "kill -9 $$"])
+            .lockctl(&[
+                "run",
+                "k",
+                "--lock-delay",
+                "0s",
+                "--",
+                "sh",
+                "-c",
+                "kill -9 $$"
+            ])
             .status,
         137
     );
@@ -135,11 +145,45 @@ fn signals_reach_the_command_and_job_control_does_not_stop_lockctl() {
 }
 
 #[test]
+fn only_a_command_that_a_signal_ended_leaves_a_lock_delay() {
+    let store = Store::new();
+    let locks = store.locks();
+    let mut failing = store.command(&[
+        "run",
+        "k",
+        "--ttl",
+        "1h",
+        "--lock-delay",
+        "10m",
+        "--",
+        "false",
+    ]);
+    assert_eq!(finish(&mut failing).status, 1);
+    drop(
+        locks
+            .lock("k")
+            .wait(Duration::ZERO)
+            .acquire_blocking()
+            .unwrap(),
+    );
+
+    let running = store.start("echo ready; exec sleep 20");
+    let signalled = Instant::now();
+    running.signal(Signal::SIGTERM);
+    let _next = locks.lock("k").acquire_blocking().unwrap();
+    // The delay ends with the lease, which has at least half of its 3 s left.
+    assert!(signalled.elapsed() > Duration::from_secs(1));
+    assert_eq!(running.finish().0, Some(143));
+}
+
+#[test]
 fn a_revoked_command_is_killed_with_its_children() {
     let store = Store::new();
     let running = store.start(WITH_A_GRANDCHILD);
     assert_eq!(store.lockctl(&["revoke", "k"]).status, 0);
     assert_eq!(running.finish(), (Some(76), String::new()));
+    // This waits for the lock delay.
+    assert_eq!(store.lockctl(&["run", "k", "--", "true"]).status, 0);
     assert_eq!(store.lockctl(&["revoke", "k"]).status, 1);
 }
 

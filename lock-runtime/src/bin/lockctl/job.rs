@@ -9,8 +9,9 @@ use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::{Pid, getpgrp, tcgetpgrp, tcsetpgrp};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// The group's leader. Its input closes when this process dies, even by SIGKILL, and then it kills
-/// the group. It also undoes Ctrl-Z, which would leave the terminal with a stopped group.
+/// A shell script that leads the group, and kills it when this process dies. It learns of that,
+/// even after SIGKILL, because its input closes. It also undoes Ctrl-Z, which would leave the
+/// terminal with a stopped group.
 const KEEPER: &str = r#"
 trap '' HUP INT QUIT TERM USR1 USR2 TTIN TTOU
 trap 'kill -s CONT 0; again=yes' TSTP
@@ -55,7 +56,7 @@ impl Job {
         };
 
         // If job control stopped this process, the command would run on with nobody to end it.
-        let _unheeded = [arrivals(SIGTSTP)?, arrivals(SIGTTIN)?, arrivals(SIGTTOU)?];
+        let _ignored = [arrivals(SIGTSTP)?, arrivals(SIGTTIN)?, arrivals(SIGTTOU)?];
         let signals = [SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
             .into_iter()
             .map(arrivals);

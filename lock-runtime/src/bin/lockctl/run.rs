@@ -1,6 +1,7 @@
 //! `lockctl run`: a command as the body of a guarded call.
 
 use std::ffi::OsString;
+use std::ops::RangeInclusive;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{ExitCode, ExitStatus};
@@ -10,9 +11,13 @@ use clap::Args;
 use lock_runtime::__private::{Site, lock, parse_duration};
 use lock_runtime::{Lease, LockRequest, Locks};
 use tokio::process::Command;
+use tokio::sync::oneshot;
 
 use crate::failure::Failure;
 use crate::job::Job;
+
+/// 128 plus a signal's number. A shell also exits so when a signal has ended its last command.
+const SIGNALLED: RangeInclusive<u8> = 129..=192;
 
 #[derive(Args)]
 #[command(
@@ -40,6 +45,9 @@ pub struct RunArgs {
     /// Keep others out this long, even if the command ends sooner. Makes the default wait "0s"
     #[arg(long, value_parser = parse_duration)]
     hold_at_least: Option<Duration>,
+    /// Keep others out this long after a signal has ended the command, so that its last requests land [default: 3s]
+    #[arg(long, value_parser = parse_duration)]
+    lock_delay: Option<Duration>,
     /// The program and its arguments, which no shell sees
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -53,17 +61,28 @@ fn parse_wait(text: &str) -> Result<Duration, humantime::DurationError> {
 }
 
 pub async fn run(locks: &Locks, args: RunArgs) -> Result<ExitCode, Failure> {
-    let outcome = args
-        .request(locks)
-        .run_with(|lease| args.command(lease))
-        .await;
-    // Leaves the queue too, which a refused caller does not wait for.
+    let (killed, on_killed) = oneshot::channel();
+    let guarded = args.request(locks).run_with(async |lease| {
+        let code = exit_code(args.command(lease).await?);
+        if code.is_some_and(|code| SIGNALLED.contains(&code)) {
+            // What the command had sent may still land. Cancelling this body leaves a lock delay.
+            let _ = killed.send(code);
+            std::future::pending::<()>().await;
+        }
+        Ok::<_, Failure>(code)
+    });
+    let outcome = tokio::select! {
+        outcome = guarded => outcome,
+        Ok(code) = on_killed => Ok(Ok(code)),
+    };
+    // This waits out a lock delay, and takes a refused caller out of the queue.
     locks.shutdown().await;
-    let status = outcome??;
+    Ok(outcome??.map_or(ExitCode::FAILURE, ExitCode::from))
+}
+
+fn exit_code(status: ExitStatus) -> Option<u8> {
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
-    Ok(code
-        .and_then(|code| u8::try_from(code).ok())
-        .map_or(ExitCode::FAILURE, ExitCode::from))
+    code?.try_into().ok()
 }
 
 impl RunArgs {
@@ -82,6 +101,10 @@ impl RunArgs {
             .hold_at_least
             .into_iter()
             .fold(request, LockRequest::hold_at_least);
+        request = self
+            .lock_delay
+            .into_iter()
+            .fold(request, LockRequest::lock_delay);
         if self.shared {
             request.shared()
         } else {
