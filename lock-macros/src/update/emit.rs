@@ -9,23 +9,24 @@
 //!
 //! ```text
 //! async fn rename(pool: &PgPool, name: String) -> Result<(), AppError> {
-//!     let update = Update::new(&Site { .. }, 0).db(&pool, ReadCommitted);
+//!     let update = Update::new(&Site { .. }, 0).db(&pool, Default);
 //!     update.run(move |mut attempts| async move {
 //!         loop {
 //!             let name = name.clone();
 //!             let tx = attempts.begin().await?;
 //!             let result = async { let name = name; let tx = tx; work }.await;
-//!             if attempts.finish(result.is_ok()).await? {
-//!                 return Ok(result);
+//!             if let Some(finished) = attempts.finish(Some(result)).await? {
+//!                 return Ok(finished);
 //!             }
 //!         }
 //!     }).await?
 //! }
 //! ```
 //!
-//! The inner block is not `move`, or the first attempt would take `self: Arc<Self>` with it.
+//! The inner block is not `move`, or the first attempt would take `self: Arc<Self>` with it. With
+//! `batch`, a `Watchdog` awaits that block, and gives `None` if it has to stop it.
 
-use proc_macro2::{Span, TokenStream};
+use proc_macro2::{Ident, Span, TokenStream, TokenTree};
 use quote::{quote, quote_spanned};
 use syn::FnArg;
 use syn::spanned::Spanned;
@@ -39,17 +40,26 @@ use crate::{lock, runtime};
 
 pub fn retrying(update: &Update, mut function: Function, runtime: &TokenStream) -> Function {
     let (request, attempts, result) = (local("__update"), local("__attempts"), local("__result"));
+    // Such a body would leave every batch that it entered.
+    let is_batched = update.batch && !takes_connection(&function.work, &update.bind);
     let start = start(update, &function, runtime);
+    let batch = is_batched.then(|| quote!(.batch()));
     let copies = repeated(&function).map(|argument| copy(argument, runtime));
     let tx = &update.bind;
     let attempt = attempt(update, &function);
+    let attempt = match is_batched {
+        true => {
+            quote!(#runtime::__private::Watchdog::new(#tx).run(::core::pin::pin!(#attempt)).await)
+        }
+        false => quote!(::core::option::Option::Some(#attempt.await)),
+    };
     let run = quote! {
         #request.run(move |mut #attempts| async move {
             loop {
                 #(#copies)*
                 let #tx = #attempts.begin().await?;
-                let #result = #attempt.await;
-                if #attempts.finish(::core::result::Result::is_ok(&#result)).await? {
+                let #result = #attempt;
+                if let ::core::option::Option::Some(#result) = #attempts.finish(#result).await? {
                     return ::core::result::Result::Ok(#result);
                 }
             }
@@ -61,7 +71,7 @@ pub fn retrying(update: &Update, mut function: Function, runtime: &TokenStream) 
     };
     let run = function.flatten(&run);
     function.work = quote! {
-        let #request = #start;
+        let #request = #start #batch;
         #run
     };
 
@@ -84,6 +94,7 @@ fn start(update: &Update, function: &Function, runtime: &TokenStream) -> TokenSt
         .filter(|a| is_named(a, lock::NAME))
         .count();
     let isolation = match update.isolation {
+        Isolation::Default => quote!(Default),
         Isolation::ReadCommitted => quote!(ReadCommitted),
         Isolation::RepeatableRead => quote!(RepeatableRead),
         Isolation::Serializable => quote!(Serializable),
@@ -106,6 +117,21 @@ fn start(update: &Update, function: &Function, runtime: &TokenStream) -> TokenSt
         .map(|key| &key.display)
         .map(|key| quote!(.key(#key)));
     quote!(#runtime::__private::Update::new(#site, #stacked) #db #attempts #timeout #key)
+}
+
+/// Whether the tokens hold `tx.connection`.
+fn takes_connection(work: &TokenStream, tx: &Ident) -> bool {
+    let tokens: Vec<_> = work.clone().into_iter().collect();
+    (0..tokens.len()).any(|index| match &tokens[index..] {
+        [TokenTree::Group(group), ..] => takes_connection(&group.stream(), tx),
+        [
+            TokenTree::Ident(receiver),
+            TokenTree::Punct(dot),
+            TokenTree::Ident(method),
+            ..,
+        ] => receiver == tx && dot.as_char() == '.' && method == "connection",
+        _ => false,
+    })
 }
 
 /// The arguments of which each attempt gets its own copy.

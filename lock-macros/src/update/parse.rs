@@ -5,7 +5,7 @@ use syn::{Error, Expr, Result};
 
 use crate::arguments::{self, Argument, Passing};
 use crate::duration::{Bounds, DurationValue};
-use crate::function::{Form, Function};
+use crate::function::{Form, Function, is_named};
 use crate::key::Key;
 use crate::lock;
 use crate::options::{Examples, Options, Setting, literal};
@@ -18,6 +18,7 @@ const OPTIONS: Examples = &[
     r#"timeout = "2s""#,
     r#"key = "account:{id}""#,
     r#"isolation = "serializable""#,
+    "batch",
 ];
 
 pub struct Update {
@@ -27,9 +28,11 @@ pub struct Update {
     pub attempts: Option<TokenStream>,
     pub timeout: Option<DurationValue>,
     pub key: Option<Key>,
+    pub batch: bool,
 }
 
 pub enum Isolation {
+    Default,
     ReadCommitted,
     RepeatableRead,
     Serializable,
@@ -56,13 +59,14 @@ impl Update {
             db: options.read("db", |setting| db(setting, &function.form))?,
             isolation: options
                 .read("isolation", isolation)?
-                .unwrap_or(Isolation::ReadCommitted),
+                .unwrap_or(Isolation::Default),
             bind: bind.unwrap_or_else(|| super::default_binding(function)),
             attempts: options.read("attempts", Setting::count)?,
             timeout: options.read("timeout", |setting| Bounds::POSITIVE.read(setting))?,
             key: options.read("key", |setting| {
                 Key::parse(setting.value()?, &function.arguments)
             })?,
+            batch: batch(&options, function)?,
         };
         arguments::check_unshadowed(&function.arguments, &update.bind)?;
         Ok(update)
@@ -81,6 +85,24 @@ fn check_repeatable(argument: &Argument) -> Result<()> {
     };
     let message = format!("a retry would see the last attempt's changes to `{name}`; {fix}");
     Err(Error::new(name.span(), message))
+}
+
+fn batch(options: &Options, function: &Function) -> Result<bool> {
+    let (true, Some(batch)) = (options.flag("batch")?, options.get("batch")) else {
+        return Ok(false);
+    };
+    let problem = if options.get("db").is_none() {
+        "`batch` shares a transaction among callers; add `db = pool`"
+    } else if options.get("key").is_none() {
+        "`batch` groups the callers that have the same key; add one that names the busy row, \
+         as in `key = \"stock:{sku}\"`"
+    } else if function.attributes.iter().any(|a| is_named(a, lock::NAME)) {
+        "`#[distributed_lock]` lets in one caller at a time, so none could share a batch; \
+         remove the lock, since a batch locks the rows that it loads, or remove `batch`"
+    } else {
+        return Ok(true);
+    };
+    Err(batch.error(problem))
 }
 
 fn db(setting: &Setting, form: &Form) -> Result<Expr> {

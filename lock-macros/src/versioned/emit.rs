@@ -9,7 +9,8 @@
 //!
 //! ```text
 //! impl Versioned for Account { fn table() { .. } /* and access to the id and the version */ }
-//! impl<DB: Database> Record<DB> for Account where i64: Bind<DB> { /* binds each field */ }
+//! impl<DB: Database> Storable<DB> for Account where i64: Bind<DB> { /* binds each field */ }
+//! impl<DB: Database> Record<DB> for Account where i64: Bind<DB> { /* binds a version */ }
 //! ```
 
 use proc_macro2::TokenStream;
@@ -39,11 +40,22 @@ fn versioned(table: &Table, input: &DeriveInput, runtime: &TokenStream) -> Token
         ids(table)
             .map(|(_, Column { field, .. })| quote!(::core::clone::Clone::clone(&#row.#field))),
     );
-    let Column {
-        field: version,
-        ty: version_type,
-        ..
-    } = &table.columns[table.version];
+    let (version_type, get_version, set_version) = match table.version {
+        Some(index) => {
+            let Column { field, ty, .. } = &table.columns[index];
+            let get = quote!(::core::clone::Clone::clone(&#row.#field));
+            (quote!(#ty), get, quote!(#row.#field = #new;))
+        }
+        None => {
+            let none = quote!(#runtime::update::NoVersion);
+            (none.clone(), none, quote!())
+        }
+    };
+    let copying = input
+        .generics
+        .params
+        .is_empty()
+        .then(|| copying(table, runtime));
     let columns = table.columns.iter().map(|Column { name, role, readonly, .. }| {
         let role = match role {
             Role::Id => quote!(Id),
@@ -69,12 +81,41 @@ fn versioned(table: &Table, input: &DeriveInput, runtime: &TokenStream) -> Token
             }
 
             fn version_of(#row: &Self) -> Self::Version {
-                ::core::clone::Clone::clone(&#row.#version)
+                #get_version
             }
 
             fn set_version_of(#row: &mut Self, #new: Self::Version) {
-                #row.#version = #new;
+                #set_version
             }
+
+            #copying
+        }
+    }
+}
+
+/// The methods with which a batch keeps rows in memory.
+fn copying(table: &Table, runtime: &TokenStream) -> TokenStream {
+    let (row, id) = (local("row"), local("id"));
+    let probe = quote!(#runtime::__private::Probe);
+    let lacking = quote!(use #runtime::__private::Lacking as _;);
+    let columns = table.columns.iter().map(|column| &column.field);
+    let skipped = &table.skipped;
+    quote! {
+        fn copy_of(#row: &Self) -> ::core::option::Option<Self> {
+            #lacking
+            ::core::option::Option::Some(Self {
+                #(#columns: #probe(&#row.#columns).try_clone()?,)*
+                #(#skipped: #probe(&#row.#skipped).try_default()?,)*
+            })
+        }
+
+        fn has_id(#row: &Self, #id: &Self::Id) -> bool {
+            #lacking
+            #probe(&<Self as #runtime::Versioned>::id_of(#row)).is_known_to_equal(#id)
+        }
+
+        fn downcast(#row: &dyn ::core::any::Any) -> ::core::option::Option<&Self> {
+            #row.downcast_ref()
         }
     }
 }
@@ -107,7 +148,7 @@ fn record(table: &Table, input: &DeriveInput, runtime: &TokenStream) -> TokenStr
         .columns
         .iter()
         .enumerate()
-        .filter(|(_, column)| !column.readonly);
+        .filter(|(_, column)| !column.readonly || column.role == Role::Id);
     let columns = written.map(|(place, column)| {
         let field = &column.field;
         let bind = bind(column, quote!(#value.#field));
@@ -126,23 +167,41 @@ fn record(table: &Table, input: &DeriveInput, runtime: &TokenStream) -> TokenStr
         );
         quote!(#place => #bind,)
     });
-    let version = bind(&table.columns[table.version], quote!((*#value)));
     let bound = quote!(::core::result::Result<(), #runtime::sqlx::error::BoxDynError>);
+    let sink = quote!(&mut #runtime::__private::Sink<'_, __DB>);
+    let snapshot = input.generics.params.is_empty().then(|| {
+        quote! {
+            fn into_snapshot(#value: Self) -> ::core::option::Option<::std::sync::Arc<dyn #runtime::__private::Snapshot<__DB>>> {
+                ::core::option::Option::Some(::std::sync::Arc::new(#value))
+            }
+        }
+    });
+    let record = table.version.map(|index| {
+        let version = bind(&table.columns[index], quote!((*#value)));
+        quote! {
+            #[automatically_derived]
+            impl #parameters #runtime::update::Record<__DB> for #name #arguments #bounds {
+                fn bind_version(#value: &Self::Version, #to: #sink) -> #bound {
+                    #version
+                }
+            }
+        }
+    });
     quote! {
         #[automatically_derived]
-        impl #parameters #runtime::update::Record<__DB> for #name #arguments #bounds {
-            fn bind_column(#value: &Self, #place: usize, #to: &mut __DB::Arguments) -> #bound {
+        impl #parameters #runtime::update::Storable<__DB> for #name #arguments #bounds {
+            fn bind_column(#value: &Self, #place: usize, #to: #sink) -> #bound {
                 match #place { #(#columns)* _ => ::core::unreachable!() }
             }
 
-            fn bind_id(#value: &Self::Id, #place: usize, #to: &mut __DB::Arguments) -> #bound {
+            fn bind_id(#value: &Self::Id, #place: usize, #to: #sink) -> #bound {
                 match #place { #(#id_parts)* _ => ::core::unreachable!() }
             }
 
-            fn bind_version(#value: &Self::Version, #to: &mut __DB::Arguments) -> #bound {
-                #version
-            }
+            #snapshot
         }
+
+        #record
     }
 }
 

@@ -7,15 +7,17 @@ use syn::{Attribute, Data, DeriveInput, Error, Field, Fields, Result, Type};
 use super::sqlx::{self, Encoding};
 use crate::options::{Examples, Options};
 
-const STRUCT_OPTIONS: Examples = &[r#"table = "accounts""#, "id", "version"];
-const FIELD_OPTIONS: Examples = &["id", "version", "readonly"];
+const STRUCT_OPTIONS: Examples = &[r#"table = "accounts""#, "insert_only", "id", "version"];
+const FIELD_OPTIONS: Examples = &["id", "version", "readonly", "column"];
 
 pub struct Table {
     pub name: String,
-    /// At least one is an id, and exactly one is the version.
+    /// At least one is an id.
     pub columns: Vec<Column>,
-    /// The version's place in `columns`.
-    pub version: usize,
+    /// The version's index in `columns`. An `insert_only` table has none.
+    pub version: Option<usize>,
+    /// The fields that are no columns.
+    pub skipped: Vec<Ident>,
 }
 
 pub struct Column {
@@ -45,7 +47,8 @@ impl Table {
                 ));
             }
         };
-        let name = table_name(&input.attrs)?
+        let options = options(&input.attrs, STRUCT_OPTIONS)?;
+        let name = table_name(&options)?
             .ok_or_else(|| at_name("name the table, as in `#[versioned(table = \"accounts\")]`"))?;
 
         let container = sqlx::Attributes::of(&input.attrs);
@@ -70,30 +73,40 @@ impl Table {
             Ok::<_, Error>(place)
         };
         place_of(Role::Id, "id")?;
-        let version = place_of(Role::Version, "version")?;
+        let version = match options.flag("insert_only")? {
+            true => None,
+            false => Some(place_of(Role::Version, "version")?),
+        };
+        check_versions(&columns, version)?;
 
-        if let Some(second) = columns
-            .iter()
-            .filter(|column| column.role == Role::Version)
-            .nth(1)
-        {
-            return Err(Error::new(
-                second.field.span(),
-                "a row has one version; remove `#[versioned(version)]` here",
-            ));
-        }
-        if columns[version].readonly {
-            return Err(Error::new(
-                columns[version].field.span(),
-                "`save` raises the version; remove `readonly`",
-            ));
-        }
+        let names = fields.iter().filter_map(|field| field.ident.clone());
+        let skipped = names.filter(|name| columns.iter().all(|column| column.field != *name));
         Ok(Self {
             name,
+            skipped: skipped.collect(),
             columns,
             version,
         })
     }
+}
+
+fn check_versions(columns: &[Column], version: Option<usize>) -> Result<()> {
+    let mut marked = columns.iter().filter(|column| column.role == Role::Version);
+    let (column, problem) = match (marked.next(), marked.next()) {
+        (Some(first), _) if version.is_none() => (
+            first,
+            "an `insert_only` row has no version; remove `#[versioned(version)]` here",
+        ),
+        (_, Some(second)) => (
+            second,
+            "a row has one version; remove `#[versioned(version)]` here",
+        ),
+        (Some(only), None) if only.readonly => {
+            (only, "`save` raises the version; remove `readonly`")
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::new(column.field.span(), problem))
 }
 
 impl Column {
@@ -113,6 +126,15 @@ impl Column {
                 .then_some(None)
                 .ok_or_else(|| Error::new_spanned(&field.ident, message));
         };
+        if let Some(default) = attributes.default().or(container.default())
+            && !options.flag("column")?
+        {
+            let message = format!(
+                "`Versioned` reads and writes `{name}`, so its column cannot be missing; add \
+                 `#[sqlx(skip)]` if the table has none, or `#[versioned(column)]` if it has"
+            );
+            return Err(Error::new_spanned(default, message));
+        }
         Ok(Some(Self {
             field: name.clone(),
             ty: field.ty.clone(),
@@ -124,8 +146,7 @@ impl Column {
     }
 }
 
-fn table_name(attributes: &[Attribute]) -> Result<Option<String>> {
-    let options = options(attributes, STRUCT_OPTIONS)?;
+fn table_name(options: &Options) -> Result<Option<String>> {
     if let Some(misplaced) = options.get("id").or(options.get("version")) {
         let name = &misplaced.name;
         return Err(misplaced.error(format!(

@@ -37,6 +37,10 @@ impl Attributes {
         self.get("skip").is_some()
     }
 
+    pub fn default(&self) -> Option<&Meta> {
+        self.get("default")
+    }
+
     pub fn column(&self, field: &Ident, container: &Self) -> String {
         if let Some(name) = self.text("rename") {
             return name.value();

@@ -1,8 +1,10 @@
 //! One run of an update's body.
 
 use std::fmt;
+use std::time::Duration;
 
 use super::UpdateError;
+use super::hooks::{DueHooks, Hooks};
 
 /// One run of an update's body, which knows it as `tx`. A helper takes `&mut Attempt<Postgres>`.
 ///
@@ -11,14 +13,21 @@ use super::UpdateError;
 pub struct Attempt<DB: Target = NoDatabase> {
     pub(super) number: u32,
     /// The first failure. Later ones follow from it.
-    pub(super) failure: Option<Failure>,
+    pub(super) failure: Option<Abort>,
+    pub(super) hooks: Hooks,
     pub(super) session: DB::Session,
 }
 
 /// Why an attempt cannot commit.
-pub enum Failure {
+pub enum Abort {
     /// A rival won, and another attempt may succeed.
     Conflict(String),
+    /// The call is not at fault, so the body runs again at once, and this does not count as an attempt.
+    #[cfg_attr(
+        not(any(feature = "sqlite", feature = "postgres", feature = "mysql")),
+        allow(dead_code)
+    )]
+    Repeat(String),
     Final(UpdateError),
 }
 
@@ -37,10 +46,19 @@ impl<DB: Target> Attempt<DB> {
         }
     }
 
+    /// Runs `future` once, after this attempt has committed and before the call returns. It never
+    /// runs if the attempt is rolled back or gives `CommitUnknown`, and a crash can skip it.
+    ///
+    /// Several run one after another. If the call is cancelled after its `COMMIT` was sent, they
+    /// run in a task on the caller's Tokio runtime.
+    pub fn after_commit(&mut self, future: impl Future<Output = ()> + Send + 'static) {
+        self.hooks.push(Box::pin(future));
+    }
+
     /// Records a conflict, and returns the error that tells the body of it.
     pub(super) fn conflict(&mut self, reason: String) -> UpdateError {
         self.failure
-            .get_or_insert_with(|| Failure::Conflict(reason.clone()));
+            .get_or_insert_with(|| Abort::Conflict(reason.clone()));
         let attempts = self.number;
         UpdateError::Conflict { attempts, reason }
     }
@@ -70,14 +88,31 @@ pub trait Session: Send + 'static {
     /// Equal for two sessions on the same database.
     fn database(&self) -> Option<u64>;
 
-    fn begin(&mut self, attempt: u32) -> impl Future<Output = Result<(), Failure>> + Send;
+    /// Whether the call shares its transactions with others. The batch then takes the key's turn.
+    fn is_batched(&self) -> bool {
+        false
+    }
+
+    /// Makes the call use transactions of its own.
+    fn run_alone(&mut self) {}
+
+    /// Waits at most `wait` for a connection, or for a place in a batch.
+    fn begin(
+        &mut self,
+        attempt: u32,
+        wait: Duration,
+    ) -> impl Future<Output = Result<(), Abort>> + Send;
 
     /// `stacked` counts the guarded calls that wrap this update and nothing else.
-    fn commit(&mut self, stacked: usize) -> impl Future<Output = Result<(), Failure>> + Send;
+    fn commit(
+        &mut self,
+        stacked: usize,
+        hooks: Hooks,
+    ) -> impl Future<Output = Result<DueHooks, Abort>> + Send;
 
-    /// Also ends an attempt whose `begin` or `commit` failed. An error means that some of its writes
-    /// may be stored, so that it must not run again.
-    fn roll_back(&mut self) -> impl Future<Output = Result<(), UpdateError>> + Send;
+    /// Also ends an attempt whose `begin` or `commit` failed. An error replaces the attempt's own
+    /// outcome: some of its writes may be stored, or it read writes that were never committed.
+    fn roll_back(&mut self) -> impl Future<Output = Result<(), Abort>> + Send;
 }
 
 /// The target of an update without `db`. It has no transaction, so nothing is rolled back.
@@ -94,15 +129,15 @@ impl Session for NoDatabase {
         None
     }
 
-    async fn begin(&mut self, _: u32) -> Result<(), Failure> {
+    async fn begin(&mut self, _: u32, _: Duration) -> Result<(), Abort> {
         Ok(())
     }
 
-    async fn commit(&mut self, _: usize) -> Result<(), Failure> {
-        Ok(())
+    async fn commit(&mut self, _: usize, hooks: Hooks) -> Result<DueHooks, Abort> {
+        Ok(hooks.committed())
     }
 
-    async fn roll_back(&mut self) -> Result<(), UpdateError> {
+    async fn roll_back(&mut self) -> Result<(), Abort> {
         Ok(())
     }
 }

@@ -7,6 +7,7 @@
 
 mod attempt;
 mod error;
+mod hooks;
 mod nesting;
 mod observe;
 pub(crate) mod private;
@@ -19,4 +20,4 @@ mod sql;
 pub use self::attempt::{Attempt, NoDatabase, Target};
 pub use self::error::UpdateError;
 #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
-pub use self::sql::{IntoId, Record, Rows, SqlDatabase, Version, Versioned};
+pub use self::sql::{IntoId, NoVersion, Record, Rows, SqlDatabase, Storable, Version, Versioned};

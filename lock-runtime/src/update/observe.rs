@@ -14,6 +14,15 @@ pub(super) fn retry(site: Site, pause: Duration) {
     count("lock_update_retries_total", site);
 }
 
+pub(super) fn repeat(site: Site, reason: &str) {
+    tracing::debug!(
+        site.function,
+        reason,
+        "update will run again, through no fault of its own"
+    );
+    count("lock_update_repeats_total", site);
+}
+
 pub(super) fn gave_up(site: Site, attempts: u32, reason: &str) {
     tracing::warn!(site.function, attempts, reason, "update gave up");
     count("lock_update_gave_up_total", site);

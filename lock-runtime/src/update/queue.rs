@@ -28,6 +28,14 @@ pub(super) struct Turn {
     _place: Place,
 }
 
+/// The turn of a batch. Batches on different pools have it together, since each locks its rows as it
+/// loads them and so cannot collide.
+#[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
+pub(super) async fn share_turn(key: Key) -> impl Send {
+    let (place, lock) = Place::join(key);
+    (lock.read_owned().await, place)
+}
+
 impl Turn {
     /// Waits for the callers that came earlier. Cancelling it leaves the queue.
     pub async fn take(key: Key) -> Self {

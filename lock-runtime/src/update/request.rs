@@ -8,8 +8,11 @@ use std::time::Duration;
 use super::attempt::{NoDatabase, Session, Target};
 use super::nesting::{Enclosing, Running};
 use super::queue::{Key, Turn};
-use super::retry::{Attempts, Limits, sleep};
+use super::retry::{Attempts, Finished, Limits, sleep};
 use super::{UpdateError, observe};
+use crate::call::is_guarded;
+#[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
+use crate::call::skip_lock_delay;
 use crate::observe::Site;
 
 #[doc(hidden)]
@@ -22,12 +25,14 @@ pub(super) struct Options {
     site: &'static Site,
     stacked: usize,
     limits: Limits,
-    key: Option<Key>,
+    pub key: Option<Key>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[doc(hidden)]
 pub enum Isolation {
+    /// Read committed, unless the database's administrator has chosen a stricter default.
+    Default,
     ReadCommitted,
     RepeatableRead,
     Serializable,
@@ -83,11 +88,11 @@ impl<DB: Target> Update<DB> {
     /// Runs `retry_loop` in the caller's turn. The loop is the macro's, because a body that is
     /// passed as an `AsyncFnMut` cannot have a future that is known to be `Send`.
     pub async fn run<T, F>(
-        self,
+        mut self,
         retry_loop: impl FnOnce(Attempts<DB>) -> F,
     ) -> Result<T, UpdateError>
     where
-        F: Future<Output = Result<T, UpdateError>>,
+        F: Future<Output = Result<Finished<T>, UpdateError>>,
     {
         let Options {
             site,
@@ -98,9 +103,18 @@ impl<DB: Target> Update<DB> {
         let database = self.session.database();
         let enclosing = Enclosing::current();
         enclosing.admit(site.function, database)?;
+        // Dropping an update with a database only rolls it back, until its hooks run.
+        #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
+        skip_lock_delay(stacked, database.is_some());
+        let queue = key.map(|key| enclosing.queue_for(key));
+        // A batch's commit cannot keep a caller's lock, nor wait for a turn that the caller has.
+        if is_guarded() || queue != key {
+            self.session.run_alone();
+        }
+        let queue = queue.filter(|_| !self.session.is_batched());
         let attempts = Attempts::new(self.session, *site, stacked, limits);
-        let turn = match key {
-            Some(key) => Some(take_turn(enclosing.queue_for(key), *site, limits.timeout).await?),
+        let turn = match queue {
+            Some(queue) => Some(take_turn(queue, *site, limits.timeout).await?),
             None => None,
         };
         let update = Running {
@@ -112,7 +126,12 @@ impl<DB: Target> Update<DB> {
         };
         // Boxed, or each wrapper, here and in a lock around this, would hold a copy of the future.
         let work = Box::pin(retry_loop(attempts));
-        enclosing.enter(update, work).await
+        let Finished { result, hooks } = enclosing.enter(update, work).await?;
+        #[cfg(any(feature = "sqlite", feature = "postgres", feature = "mysql"))]
+        skip_lock_delay(stacked, false);
+        // The turn is over, so a hook may call any update.
+        hooks.run().await;
+        Ok(result)
     }
 }
 

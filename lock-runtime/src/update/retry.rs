@@ -1,19 +1,25 @@
 //! What happens before and after each run of the body.
 
+use std::mem;
 use std::time::{Duration, Instant};
 
-use super::attempt::{Attempt, Failure, Session, Target};
+use super::attempt::{Abort, Attempt, Session, Target};
+use super::hooks::{DueHooks, Hooks};
 use super::{UpdateError, observe};
 use crate::backoff::Backoff;
 use crate::call::is_any_lost;
 use crate::engine::IoThread;
 use crate::observe::Site;
 
-const BACKOFF: Backoff = Backoff {
+pub(super) const BACKOFF: Backoff = Backoff {
     first: Duration::from_millis(1),
     // Low, so that a caller who has lost often still tries about as often as a new one.
     longest: Duration::from_millis(50),
 };
+
+/// However little is left of `timeout`, an attempt may wait this long for a connection. Even an
+/// idle pool needs a round trip.
+const SHORTEST_WAIT: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy)]
 pub(super) struct Limits {
@@ -39,6 +45,12 @@ impl Limits {
     }
 }
 
+/// The call's result, and what must run before it is returned.
+pub struct Finished<R> {
+    pub(super) result: R,
+    pub(super) hooks: DueHooks,
+}
+
 pub struct Attempts<DB: Target> {
     current: Attempt<DB>,
     site: Site,
@@ -51,8 +63,9 @@ impl<DB: Target> Attempts<DB> {
     pub(super) fn new(session: DB::Session, site: Site, stacked: usize, limits: Limits) -> Self {
         Self {
             current: Attempt {
-                number: 0,
+                number: 1,
                 failure: None,
+                hooks: Hooks::default(),
                 session,
             },
             site,
@@ -65,38 +78,60 @@ impl<DB: Target> Attempts<DB> {
     /// Opens the next attempt.
     pub async fn begin(&mut self) -> Result<&mut Attempt<DB>, UpdateError> {
         loop {
-            self.current.number = self.current.number.saturating_add(1);
-            match self.current.session.begin(self.current.number).await {
+            let wait = self.time_left().max(SHORTEST_WAIT);
+            match self.current.session.begin(self.current.number, wait).await {
                 Ok(()) => return Ok(&mut self.current),
-                Err(failure) => self.recover(failure).await?,
+                Err(abort) => self.recover(abort).await?,
             }
         }
     }
 
-    /// Commits or rolls back, and says whether the body's result is the call's.
-    pub async fn finish(&mut self, body_succeeded: bool) -> Result<bool, UpdateError> {
-        let failure = match self.current.failure.take() {
-            None if body_succeeded => match self.current.session.commit(self.stacked).await {
-                Ok(()) => return Ok(true),
-                Err(failure) => failure,
-            },
-            Some(conflict @ Failure::Conflict(_)) => conflict,
-            Some(swallowed) if body_succeeded => swallowed,
-            None | Some(Failure::Final(_)) => {
-                self.current.session.roll_back().await?;
-                return Ok(true);
+    /// Commits or rolls back. It gives `None` if the body must run again, and takes `None` for a
+    /// body that its batch stopped halfway.
+    pub async fn finish<T, E>(
+        &mut self,
+        result: Option<Result<T, E>>,
+    ) -> Result<Option<Finished<Result<T, E>>>, UpdateError> {
+        let hooks = self.conclude(result.as_ref().map(Result::is_ok)).await?;
+        Ok(result
+            .zip(hooks)
+            .map(|(result, hooks)| Finished { result, hooks }))
+    }
+
+    async fn conclude(&mut self, succeeded: Option<bool>) -> Result<Option<DueHooks>, UpdateError> {
+        let hooks = mem::take(&mut self.current.hooks);
+        let session = &mut self.current.session;
+        let outcome = match (self.current.failure.take(), succeeded) {
+            (_, None) => Err(Abort::Repeat("the body had to leave its batch".to_owned())),
+            (None, Some(true)) => session.commit(self.stacked, hooks).await,
+            (None | Some(Abort::Final(_)), Some(false)) => {
+                session.roll_back().await.map(|()| DueHooks::default())
             }
+            (Some(abort), Some(_)) => Err(abort),
         };
-        self.recover(failure).await.map(|()| false)
+        match outcome {
+            Ok(hooks) => Ok(Some(hooks)),
+            Err(abort) => self.recover(abort).await.map(|()| None),
+        }
     }
 
     /// Rolls back, and waits until it is time for another attempt.
-    async fn recover(&mut self, failure: Failure) -> Result<(), UpdateError> {
-        self.current.session.roll_back().await?;
+    async fn recover(&mut self, abort: Abort) -> Result<(), UpdateError> {
+        let abort = self
+            .current
+            .session
+            .roll_back()
+            .await
+            .err()
+            .unwrap_or(abort);
         let attempts = self.current.number;
-        let reason = match failure {
-            Failure::Conflict(reason) => reason,
-            Failure::Final(error) => return Err(error),
+        let reason = match abort {
+            Abort::Repeat(reason) if !self.time_left().is_zero() && !is_any_lost() => {
+                observe::repeat(self.site, &reason);
+                return Ok(());
+            }
+            Abort::Conflict(reason) | Abort::Repeat(reason) => reason,
+            Abort::Final(error) => return Err(error),
         };
         observe::conflict(self.site, attempts, &reason);
         let pause = self.limits.pause_after(attempts, self.started.elapsed());
@@ -106,7 +141,12 @@ impl<DB: Target> Attempts<DB> {
             return Err(UpdateError::Conflict { attempts, reason });
         };
         observe::retry(self.site, pause);
+        self.current.number = attempts.saturating_add(1);
         sleep(pause).await
+    }
+
+    fn time_left(&self) -> Duration {
+        self.limits.timeout.saturating_sub(self.started.elapsed())
     }
 }
 

@@ -12,8 +12,9 @@ use sqlx::Executor;
 use sqlx::mysql::MySqlDatabaseError;
 
 use self::network::slow_commits;
-use self::suite::{Pool, Shop, connect, order};
-use crate::{Account, AppError, AppResult};
+use self::suite::batch::sell;
+use self::suite::{Pool, Shop, connect, deposit, order};
+use crate::{Account, AppError, AppResult, database_reason};
 
 type Db = sqlx::MySql;
 
@@ -123,4 +124,85 @@ async fn writes_that_no_guard_could_stop_are_reported_and_not_repeated() {
         outcome,
         Err(AppError::Update(UpdateError::CommitUnknown { .. }))
     ));
+}
+
+/// Sets the default for each session, since `SET GLOBAL` would reach the other tests.
+async fn serializable_pool(shop: &Shop) -> Pool {
+    let options = sqlx::mysql::MySqlPoolOptions::new().after_connect(|connection, _| {
+        let set = connection.execute("SET SESSION TRANSACTION ISOLATION LEVEL SERIALIZABLE");
+        Box::pin(async move { set.await.map(drop) })
+    });
+    options.connect(&shop.place.url).await.unwrap()
+}
+
+#[tokio::test]
+async fn the_default_is_read_committed_and_the_session_keeps_its_own() {
+    #[optimistic_update(db = pool)]
+    async fn look_twice(shop: &Shop, pool: &Pool) -> AppResult<i64> {
+        tx.load::<Account>(1).await?;
+        shop.rival_deposits().await;
+        Ok(tx.load::<Account>(1).await?.balance)
+    }
+
+    let shop = Shop::open().await;
+    let pool = connect(&shop.place.url, 1).await;
+    assert_eq!(look_twice(&shop, &pool).await.unwrap(), 1100);
+    let level = "SHOW SESSION VARIABLES LIKE 't%\\_isolation'";
+    let (_, level): (String, String) = sqlx::query_as(level).fetch_one(&pool).await.unwrap();
+    assert_eq!(level, "REPEATABLE-READ");
+}
+
+#[tokio::test]
+async fn a_session_without_autocommit_may_have_read_before() {
+    let shop = Shop::open().await;
+    let pool = connect(&shop.place.url, 1).await;
+    pool.execute("SET autocommit = 0").await.unwrap();
+    for id in 1..=2 {
+        pool.execute("SELECT * FROM accounts").await.unwrap();
+        deposit(pool.clone(), 1, 10).await.unwrap();
+        pool.execute("SELECT * FROM accounts").await.unwrap();
+        sell(pool.clone(), id).await.unwrap();
+    }
+    assert_eq!(shop.balance(1).await, 118);
+}
+
+#[tokio::test]
+async fn a_table_without_transactions_is_refused_and_its_writes_are_not_repeated() {
+    #[optimistic_update(db = pool)]
+    async fn own_sql(pool: &Pool) -> AppResult<()> {
+        tx.execute("UPDATE accounts SET balance = balance + 1 WHERE id = 1")
+            .await?;
+        Ok(tx.check(tx.attempt() > 1)?)
+    }
+
+    let shop = Shop::open().await;
+    shop.run("ALTER TABLE accounts ENGINE = MyISAM").await;
+    assert!(database_reason(deposit(shop.pool.clone(), 1, 1).await).contains("MyISAM"));
+    assert!(database_reason(sell(shop.pool.clone(), 1).await).contains("MyISAM"));
+    assert_eq!(shop.balance(1).await, 100);
+    let outcome = own_sql(&shop.pool).await;
+    assert!(
+        matches!(&outcome, Err(AppError::Update(UpdateError::CommitUnknown { reason })) if reason.contains("MyISAM")),
+        "{outcome:?}"
+    );
+    assert_eq!(shop.balance(1).await, 101);
+
+    shop.run("ALTER TABLE accounts ENGINE = InnoDB").await;
+    deposit(shop.pool.clone(), 1, 1).await.unwrap();
+}
+
+#[tokio::test]
+async fn without_strict_mode_a_full_version_column_is_still_an_error() {
+    let shop = Shop::open().await;
+    let pool = connect(&shop.place.url, 1).await;
+    pool.execute("SET sql_mode = ''").await.unwrap();
+    shop.run("ALTER TABLE accounts MODIFY version SMALLINT; UPDATE accounts SET version = 32765")
+        .await;
+    let sales = futures_util::future::join_all((1..=3).map(|id| sell(pool.clone(), id))).await;
+    let [first, second, third] = <[_; 3]>::try_from(sales).unwrap();
+    assert_eq!((first.unwrap(), second.unwrap()), (99, 98));
+    for outcome in [third.map(drop), deposit(pool, 1, 1).await.map(drop)] {
+        assert!(database_reason(outcome).contains("overflow at 32767"));
+    }
+    assert_eq!(shop.balance(1).await, 98);
 }

@@ -2,13 +2,16 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use lock_runtime::{
-    LockError, Locks, MemoryStore, UpdateError, distributed_lock, optimistic_update,
+    Attempt, LockError, Locks, MemoryStore, UpdateError, distributed_lock, optimistic_update,
 };
 use lock_tests::{Direction, Fault, Proxy, eventually, soon};
 use sqlx::Executor;
 use tokio::sync::{Barrier, Notify};
 
+use super::Db;
+use super::suite::batch::{sell, sell_on};
 use super::suite::{Pool, Shop, connect, deposit, order};
 use crate::{Account, AppError, AppResult, sql};
 
@@ -291,4 +294,76 @@ async fn the_default_is_read_committed_and_a_level_does_not_stick() {
     let pool = connect(&shop.place.url, 1).await;
     assert!(!repeatable(&shop, &pool).await.unwrap());
     assert!(default(&shop, &pool).await.unwrap());
+}
+
+#[tokio::test]
+async fn an_administrators_serializable_default_holds_unless_the_attribute_names_a_level() {
+    /// Empties one account if the other is full. In any serial order, one stays full.
+    async fn empty(tx: &mut Attempt<Db>, id: i64, both_have_read: &Barrier) -> AppResult<()> {
+        let (mut own, other): (Account, Account) = (tx.load(id).await?, tx.load(3 - id).await?);
+        if tx.attempt() == 1 {
+            both_have_read.wait().await;
+        }
+        own.balance -= other.balance;
+        Ok(tx.save(&mut own).await?)
+    }
+
+    #[optimistic_update(db = pool)]
+    async fn by_default(pool: &Pool, id: i64, barrier: &Barrier) -> AppResult<()> {
+        empty(tx, id, barrier).await
+    }
+
+    #[optimistic_update(db = pool, isolation = "read committed")]
+    async fn named(pool: &Pool, id: i64, barrier: &Barrier) -> AppResult<()> {
+        empty(tx, id, barrier).await
+    }
+
+    let (shop, barrier) = (Shop::open().await, Barrier::new(2));
+    let pool = super::serializable_pool(&shop).await;
+    tokio::try_join!(
+        by_default(&pool, 1, &barrier),
+        by_default(&pool, 2, &barrier)
+    )
+    .unwrap();
+    assert_eq!(shop.balance(1).await + shop.balance(2).await, 100);
+    shop.run("UPDATE accounts SET balance = 100").await;
+    tokio::try_join!(named(&pool, 1, &barrier), named(&pool, 2, &barrier)).unwrap();
+    assert_eq!(shop.balance(1).await + shop.balance(2).await, 0);
+}
+
+#[tokio::test]
+async fn a_batch_whose_connection_is_lost_before_the_commit_runs_again() {
+    let wire = Wire::open().await;
+    for (round, statement) in (0..).zip(["BEGIN", "`balance` FROM", "INSERT INTO"]) {
+        let pool = connect(&wire.proxy.reroute(&wire.shop.place.url), 4).await;
+        let statement = match <Db as sqlx::Database>::NAME {
+            "MySQL" => statement.to_owned(),
+            _ => statement.replace('`', "\""),
+        };
+        wire.proxy.inject_on(statement, Fault::Cut);
+        let sales = join_all((0..5).map(|id| sell(pool.clone(), round * 5 + id))).await;
+        sales.into_iter().for_each(|sale| _ = sale.unwrap());
+        assert!(wire.proxy.is_sprung());
+        wire.proxy.heal();
+    }
+    assert_eq!(
+        (wire.shop.balance(1).await, wire.shop.orders().await),
+        (85, 15)
+    );
+}
+
+#[tokio::test]
+async fn a_link_cut_during_a_batchs_commit_is_unknown_for_every_call_in_it() {
+    #[optimistic_update(db = wire.pool, key = "unknown", batch)]
+    async fn sell_and_cut(wire: &Wire, id: i64) -> AppResult<()> {
+        wire.proxy.inject_on("COMMIT", Fault::Cut);
+        sell_on(tx, id).await.map(drop)
+    }
+
+    let wire = Wire::open().await;
+    wire.shop.run("UPDATE accounts SET balance = 1").await;
+    // The second finds the stock sold out, which rests on the first.
+    let (sold, refused) = tokio::join!(biased; sell_and_cut(&wire, 1), sell_and_cut(&wire, 2));
+    assert_unknown(sold);
+    assert_unknown(refused);
 }

@@ -1,5 +1,7 @@
 #[path = "network.rs"]
 mod network;
+#[path = "pooler.rs"]
+mod pooler;
 #[path = "suite/mod.rs"]
 mod suite;
 
@@ -220,4 +222,75 @@ async fn a_role_that_may_not_create_the_fences_table_uses_a_migrated_one() {
     shop.run("GRANT SELECT, INSERT, UPDATE ON lock_fences TO clerk")
         .await;
     locks.scope(fence(&pool)).await.unwrap();
+}
+
+/// Makes serializable the default of the connections that are opened afterwards.
+async fn serializable_pool(shop: &Shop) -> Pool {
+    let database = shop.place.url.rsplit('/').next().unwrap();
+    shop.run(&format!(
+        "ALTER DATABASE {database} SET default_transaction_isolation = serializable"
+    ))
+    .await;
+    suite::connect(&shop.place.url, 4).await
+}
+
+#[tokio::test]
+async fn an_insert_that_a_trigger_skips_is_an_error() {
+    #[optimistic_update(db = pool)]
+    async fn open(pool: &Pool, returning: bool) -> AppResult<()> {
+        let account = crate::Account {
+            id: 9,
+            balance: 0,
+            version: 0,
+        };
+        match returning {
+            true => _ = tx.insert_returning(&account).await?,
+            false => tx.insert(&account).await?,
+        }
+        Ok(())
+    }
+
+    let shop = Shop::open().await;
+    shop.run(
+        "CREATE FUNCTION skip() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+         CREATE TRIGGER skip BEFORE INSERT ON accounts FOR EACH ROW EXECUTE FUNCTION skip()",
+    )
+    .await;
+    for returning in [false, true] {
+        assert!(database_reason(open(&shop.pool, returning).await).contains("stored nothing"));
+    }
+}
+
+#[tokio::test]
+async fn a_column_that_is_widened_under_a_warm_pool_costs_no_attempt() {
+    #[derive(sqlx::FromRow, lock_runtime::Versioned)]
+    #[versioned(table = "accounts")]
+    struct Named {
+        id: i64,
+        name: String,
+        version: i64,
+    }
+
+    #[optimistic_update(db = pool, attempts = 1)]
+    async fn alone(pool: &Pool) -> AppResult<String> {
+        Ok(tx.load::<Named>(1).await?.name)
+    }
+
+    #[optimistic_update(db = pool, key = "named", batch, attempts = 1)]
+    async fn batched(pool: &Pool) -> AppResult<String> {
+        Ok(tx.load::<Named>(1).await?.name)
+    }
+
+    let shop = Shop::open().await;
+    let pool = suite::connect(&shop.place.url, 1).await;
+    shop.run("ALTER TABLE accounts ADD name varchar(5) DEFAULT 'ada'")
+        .await;
+    for width in [10, 20] {
+        assert_eq!(alone(&pool).await.unwrap(), "ada");
+        assert_eq!(batched(&pool).await.unwrap(), "ada");
+        shop.run(&format!(
+            "ALTER TABLE accounts ALTER name TYPE varchar({width})"
+        ))
+        .await;
+    }
 }

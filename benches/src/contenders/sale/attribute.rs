@@ -135,7 +135,7 @@ macro_rules! sells {
             }
 
             impl Sells for Pool<$database> {
-                #[optimistic_update(db = self, bind = tx, key = "{it.pool_number}:{it.sku}" /*, batch*/)]
+                #[optimistic_update(db = self, bind = tx, key = "{it.pool_number}:{it.sku}", batch)]
                 async fn batched(&self, it: Request) -> Result<bool, UpdateError> {
                     match it.shape {
                         Shape::Wide => sell_wide(tx, it).await,

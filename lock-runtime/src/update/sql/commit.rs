@@ -18,7 +18,8 @@ use super::link::Link;
 use crate::call::{KeptHolds, commit_refused, is_any_lost, keep_holds};
 use crate::engine::IoThread;
 use crate::update::UpdateError;
-use crate::update::attempt::Failure;
+use crate::update::attempt::Abort;
+use crate::update::hooks::{DueHooks, Hooks};
 use crate::update::nesting::Enclosing;
 use crate::update::queue::Turn;
 
@@ -36,9 +37,8 @@ struct InFlight {
     io: IoThread,
 }
 
-#[derive(Debug)]
 enum Answer {
-    Committed,
+    Committed(DueHooks),
     Refused(sqlx::Error),
     /// The server may still be committing.
     Missing(String),
@@ -47,7 +47,7 @@ enum Answer {
 impl Answer {
     fn let_go(&self, holds: KeptHolds) {
         match self {
-            Self::Committed | Self::Refused(_) => holds.settle(),
+            Self::Committed(_) | Self::Refused(_) => holds.settle(),
             Self::Missing(_) => drop(holds),
         }
     }
@@ -56,23 +56,24 @@ impl Answer {
 pub(super) async fn commit<DB: SqlDatabase>(
     mut link: Link<DB>,
     stacked: usize,
-) -> Result<(), Failure> {
+    hooks: Hooks,
+) -> Result<DueHooks, Abort> {
     // The body's last step may have outlasted the lease, and the next holder may have read since.
     if is_any_lost() {
         drop(link);
         commit_refused(stacked).await;
         let reason = "the lock's lease ended before the commit";
-        return Err(Failure::Conflict(reason.to_owned()));
+        return Err(Abort::Conflict(reason.to_owned()));
     }
 
-    let io = IoThread::get().map_err(|error| Failure::Final(UpdateError::database(error)))?;
+    let io = IoThread::get().map_err(|error| Abort::Final(UpdateError::database(error)))?;
     let answer = Box::pin(async move {
         match link.commit().await {
-            Ok(()) => Answer::Committed,
-            Err(error) if is_refusal::<DB>(&error) => {
-                link.abandon().await;
-                Answer::Refused(error)
-            }
+            Ok(()) => Answer::Committed(hooks.committed()),
+            Err(error) if is_refusal::<DB>(&error) => match link.abandon().await {
+                Ok(()) => Answer::Refused(error),
+                Err(reason) => Answer::Missing(reason),
+            },
             Err(error) => Answer::Missing(error.to_string()),
         }
     });
@@ -95,14 +96,14 @@ pub(super) async fn commit<DB: SqlDatabase>(
     }
 
     match answer {
-        Answer::Committed => Ok(()),
+        Answer::Committed(hooks) => Ok(hooks),
         Answer::Refused(error) => {
             if Class::of::<DB>(&error) == Class::Conflict {
                 commit_refused(stacked).await;
             }
-            Err(Failure::from_driver::<DB>(error))
+            Err(Abort::from_driver::<DB>(error))
         }
-        Answer::Missing(reason) => Err(Failure::Final(UpdateError::CommitUnknown { reason })),
+        Answer::Missing(reason) => Err(Abort::Final(UpdateError::CommitUnknown { reason })),
     }
 }
 
@@ -132,8 +133,9 @@ impl Drop for InFlight {
             task.abort();
             answer.let_go(holds);
             drop(turns);
+            let committed = matches!(answer, Answer::Committed(_));
             crate::log::defer(move || {
-                tracing::debug!(?answer, "the commit of a cancelled update ended");
+                tracing::debug!(committed, "the commit of a cancelled update ended");
             });
         });
     }

@@ -5,8 +5,10 @@
 //! before it lends the connection, it sets a guard: nothing commits until the guard is lifted, and
 //! the savepoint `lock_guard` tells at the end whether the transaction is still the same one.
 
-use super::database::Driver;
+use super::Table;
+use super::database::{Driver, Options};
 use super::link::Link;
+use super::pool::Capabilities;
 use crate::update::request::Isolation;
 
 pub trait Control: Driver {
@@ -21,6 +23,35 @@ pub trait Control: Driver {
         isolation: Isolation,
         attempt: u32,
     ) -> impl Future<Output = sqlx::Result<()>> + Send;
+
+    /// Begins a transaction whose loads will lock their rows.
+    fn begin_locking(
+        link: &mut Link<Self>,
+        isolation: Isolation,
+    ) -> impl Future<Output = sqlx::Result<()>> + Send {
+        Self::begin(link, isolation, 1)
+    }
+
+    /// Finds out what a pool's connections can do. `connection` is one of them.
+    fn probe(
+        _connection: &mut Self::Connection,
+        _: &Options<Self>,
+    ) -> impl Future<Output = sqlx::Result<Capabilities>> + Send {
+        async { Ok(Capabilities::ALL) }
+    }
+
+    /// Whether a rollback undoes writes to this table.
+    fn is_transactional(
+        _: &mut Link<Self>,
+        _: &'static Table,
+    ) -> impl Future<Output = sqlx::Result<bool>> + Send {
+        async { Ok(true) }
+    }
+
+    /// Whether the rollback that has just run left writes in place.
+    fn kept_writes(_: &mut Link<Self>) -> impl Future<Output = sqlx::Result<bool>> + Send {
+        async { Ok(false) }
+    }
 
     /// Whether a transaction is open and can commit.
     fn is_open(link: &mut Link<Self>) -> impl Future<Output = sqlx::Result<bool>> + Send {

@@ -2,6 +2,7 @@
 
 use std::hash::Hash;
 
+use sqlx::database::HasStatementCache;
 use sqlx::error::{BoxDynError, DatabaseError};
 use sqlx::{Connection, Database, Executor};
 
@@ -28,16 +29,15 @@ pub trait Rules: Database {
     /// locks, and any write locks the whole database.
     const ROW_LOCK: Option<&str>;
 
-    /// Takes a key and its token twice, and keeps the greater of that and the stored one.
-    const RAISE_FENCE: &str;
-
-    /// Takes a key and gives its token, where `RAISE_FENCE` cannot return that.
-    const READ_FENCE: Option<&str> = None;
-
     /// Equal for options that lead to the same database.
     fn address(options: &Options<Self>) -> impl Hash;
 
     fn classify(error: &dyn DatabaseError) -> Class;
+
+    /// About how many bytes these values take on the wire.
+    fn measure(
+        encode: impl FnOnce(&mut Self::ArgumentBuffer) -> Result<(), BoxDynError>,
+    ) -> Result<usize, BoxDynError>;
 
     /// Whether this answer to `COMMIT` proves that nothing was stored.
     fn proves_rollback(error: &dyn DatabaseError) -> bool;
@@ -47,6 +47,9 @@ pub trait Rules: Database {
 pub enum Class {
     /// A rival got in the way.
     Conflict,
+    /// A table has changed since the statement was prepared. The driver prepares it afresh next time.
+    #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
+    StalePlan,
     MissingTable,
     Other,
 }
@@ -58,18 +61,16 @@ impl Class {
 }
 
 /// What every driver can do, though `sqlx::Database` does not promise it.
-pub trait Driver: Database {
+pub trait Driver: Database + HasStatementCache {
     fn executor(connection: &mut Self::Connection) -> impl Executor<'_, Database = Self>;
 
     fn rows_affected(result: &Self::QueryResult) -> u64;
 
+    fn clone_arguments(arguments: &Self::Arguments) -> Self::Arguments;
+
     fn starts_with_null(row: &Self::Row) -> bool;
 
     fn read_number(row: &Self::Row) -> sqlx::Result<i64>;
-
-    fn bind_token(token: i64, arguments: &mut Self::Arguments) -> Result<(), BoxDynError>;
-
-    fn bind_key(key: &[u8], arguments: &mut Self::Arguments) -> Result<(), BoxDynError>;
 }
 
 macro_rules! impl_driver {
@@ -83,20 +84,16 @@ macro_rules! impl_driver {
                 result.rows_affected()
             }
 
+            fn clone_arguments(arguments: &Self::Arguments) -> Self::Arguments {
+                arguments.clone()
+            }
+
             fn starts_with_null(row: &Self::Row) -> bool {
                 sqlx::Row::try_get_raw(row, 0).is_ok_and(|value| sqlx::ValueRef::is_null(&value))
             }
 
             fn read_number(row: &Self::Row) -> sqlx::Result<i64> {
                 sqlx::Row::try_get(row, 0)
-            }
-
-            fn bind_token(token: i64, arguments: &mut Self::Arguments) -> Result<(), BoxDynError> {
-                sqlx::Arguments::add(arguments, token)
-            }
-
-            fn bind_key(key: &[u8], arguments: &mut Self::Arguments) -> Result<(), BoxDynError> {
-                sqlx::Arguments::add(arguments, key)
             }
         }
     };

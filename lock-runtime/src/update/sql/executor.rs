@@ -1,16 +1,17 @@
 //! Statements in an attempt. Every one passes here, so that its failure is recorded.
 
-use std::task::{Poll, ready};
-
+use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
-use futures_util::stream::{self, BoxStream};
-use futures_util::{StreamExt, TryFutureExt};
-use sqlx::{Describe, Either, Execute, Executor, SqlStr};
+use futures_util::stream::BoxStream;
+use sqlx::{Connection, Describe, Either, Execute, Executor, SqlStr};
+use sqlx_core::ext::async_stream::TryAsyncStream;
 
 use super::SqlDatabase;
+use super::batch::{Effect, Entered};
 use super::link::{Health, Link};
+use super::statement::Statement;
 use crate::update::UpdateError;
-use crate::update::attempt::{Attempt, Failure};
+use crate::update::attempt::{Abort, Attempt};
 
 impl<DB: SqlDatabase> Attempt<DB> {
     /// Runs a write whose `WHERE` clause holds the condition, and counts the rows that it matched.
@@ -19,8 +20,10 @@ impl<DB: SqlDatabase> Attempt<DB> {
         &mut self,
         query: impl Execute<'q, DB> + 'q,
     ) -> Result<u64, UpdateError> {
-        match self.write(query).await? {
-            0 => Err(self.conflict("a checked statement matched no row".to_owned())),
+        let query = Statement::from_query(query);
+        let mut tx = self.enter_for(Effect::of(query.text())).await;
+        match tx.write(query).await? {
+            0 => Err(tx.conflict("a checked statement matched no row".to_owned())),
             matched => Ok(matched),
         }
     }
@@ -30,11 +33,14 @@ impl<DB: SqlDatabase> Attempt<DB> {
     /// The attempt does not see errors on it, so they are not retried. Return them: if one has
     /// ended the transaction, later writes are not stored, and the attempt cannot commit.
     ///
-    /// On SQLite this replaces the connection's commit hook, and removes it afterwards.
+    /// On SQLite this replaces the connection's commit hook, and removes it afterwards. A call that
+    /// uses it does not share a batch.
     pub fn connection(&mut self) -> &mut DB::Connection {
+        self.leave_batch_at_once();
         let (link, history) = self.session.parts();
         history.has_worked = true;
         history.has_read_unseen_rows = true;
+        link.ran_own_sql = true;
         if !link.changes.guard
             && let Err(error) = DB::guard(link)
         {
@@ -45,10 +51,7 @@ impl<DB: SqlDatabase> Attempt<DB> {
     }
 
     /// Runs a statement, and counts the rows that it matched.
-    pub(super) async fn write<'q>(
-        &mut self,
-        query: impl Execute<'q, DB> + 'q,
-    ) -> Result<u64, UpdateError> {
+    pub(super) async fn write(&mut self, query: Statement<DB>) -> Result<u64, UpdateError> {
         self.session.history.unfinished_checks += 1;
         let matched = self.run(|link| link.execute(query)).await;
         self.session.history.unfinished_checks -= 1;
@@ -58,16 +61,21 @@ impl<DB: SqlDatabase> Attempt<DB> {
     /// Records a driver's error, and returns the error that tells the body of it.
     pub(super) fn explain(&mut self, error: sqlx::Error) -> UpdateError {
         note::<DB>(&mut self.failure, &error);
-        match Failure::from_driver::<DB>(error) {
-            Failure::Conflict(reason) => self.conflict(reason),
-            Failure::Final(error) => error,
+        match Abort::from_driver::<DB>(error) {
+            Abort::Conflict(reason) | Abort::Repeat(reason) => self.conflict(reason),
+            Abort::Final(error) => error,
         }
     }
 
     /// Records a failure that no retry can mend, and returns it for the body.
     pub(super) fn fail(&mut self, error: impl Fn() -> UpdateError) -> UpdateError {
-        self.failure.get_or_insert_with(|| Failure::Final(error()));
+        self.failure.get_or_insert_with(|| Abort::Final(error()));
         error()
+    }
+
+    /// Fails with `Database`.
+    pub(super) fn refuse(&mut self, reason: &str) -> UpdateError {
+        self.fail(|| UpdateError::database(reason))
     }
 
     pub(super) async fn run<'a, T, F>(
@@ -77,8 +85,13 @@ impl<DB: SqlDatabase> Attempt<DB> {
     where
         F: Future<Output = sqlx::Result<T>>,
     {
-        self.admit_statement().await?;
-        let outcome = statement(self.session.link()).await;
+        self.check_not_failed()?;
+        self.session.history.has_worked = true;
+        let link = self.session.link();
+        let outcome = match link.verify().await {
+            Ok(()) => statement(link).await,
+            Err(error) => Err(error),
+        };
         outcome.inspect_err(|error| note::<DB>(&mut self.failure, error))
     }
 
@@ -87,8 +100,10 @@ impl<DB: SqlDatabase> Attempt<DB> {
     pub(super) fn check_not_failed(&self) -> sqlx::Result<()> {
         if let Some(failure) = &self.failure {
             let cause: &dyn std::fmt::Display = match failure {
-                Failure::Conflict(reason) => reason,
-                Failure::Final(error) => error,
+                Abort::Conflict(reason)
+                | Abort::Repeat(reason)
+                | Abort::Final(UpdateError::Database { reason, .. }) => reason,
+                Abort::Final(error) => error,
             };
             let refusal = format!("this attempt has already failed: {cause}");
             return Err(sqlx::Error::InvalidArgument(refusal));
@@ -96,16 +111,40 @@ impl<DB: SqlDatabase> Attempt<DB> {
         Ok(())
     }
 
-    async fn admit_statement(&mut self) -> sqlx::Result<()> {
-        self.check_not_failed()?;
-        self.session.history.has_worked = true;
-        let verified = self.session.link().verify().await;
-        verified.inspect_err(|error| note::<DB>(&mut self.failure, error))
+    /// Gets ready for a statement of the body's own.
+    async fn enter_for(&mut self, effect: Effect<'_>) -> Entered<'_, DB> {
+        let mut tx = self.enter().await;
+        tx.catch_up(effect).await;
+        tx.session.link().ran_own_sql = true;
+        tx
+    }
+
+    /// Runs a request that leaves a named prepared statement on the server.
+    async fn preparing<T>(
+        &mut self,
+        prepare: impl for<'c> FnOnce(&'c mut DB::Connection) -> BoxFuture<'c, sqlx::Result<T>>,
+    ) -> sqlx::Result<T> {
+        let mut tx = self.enter_for(Effect::Any).await;
+        let is_kept = tx
+            .session
+            .link()
+            .facts
+            .capabilities
+            .keeps_prepared_statements;
+        let prepare = |connection| async move {
+            let connection: &mut DB::Connection = connection;
+            let prepared = prepare(connection).await?;
+            if !is_kept {
+                connection.clear_cached_statements().await?;
+            }
+            Ok(prepared)
+        };
+        tx.run(|link| link.run(prepare)).await
     }
 }
 
-fn note<DB: SqlDatabase>(failure: &mut Option<Failure>, error: &sqlx::Error) {
-    failure.get_or_insert_with(|| Failure::noting::<DB>(error));
+fn note<DB: SqlDatabase>(failure: &mut Option<Abort>, error: &sqlx::Error) {
+    failure.get_or_insert_with(|| Abort::noting::<DB>(error));
 }
 
 impl<'c, DB: SqlDatabase> Executor<'c> for &'c mut Attempt<DB> {
@@ -119,29 +158,25 @@ impl<'c, DB: SqlDatabase> Executor<'c> for &'c mut Attempt<DB> {
         'c: 'e,
         E: 'q + Execute<'q, DB>,
     {
-        let steps = async move {
-            self.admit_statement().await?;
-            let Attempt {
-                failure, session, ..
-            } = self;
-            let (link, history) = session.parts();
-            let (connection, health) = link.engage();
-            let mut steps = DB::executor(connection).fetch_many(query);
-            Ok(stream::poll_fn(move |cx| {
-                let step = ready!(steps.poll_next_unpin(cx));
-                match &step {
-                    Some(Ok(step)) => history.has_read_unseen_rows |= step.is_right(),
-                    Some(Err(error)) => {
-                        note::<DB>(failure, error);
-                        *health = Health::after(Some(error));
-                    }
-                    None if failure.is_none() => *health = Health::Sound,
-                    None => {}
+        let query = Statement::from_query(query);
+        Box::pin(TryAsyncStream::new(move |output| async move {
+            let mut tx = self.enter_for(Effect::of(query.text())).await;
+            let query = tx.session.link().adapt(query);
+            // The body may drop the stream at its first row, so this is undone only at the end.
+            let had_read = std::mem::replace(&mut tx.session.history.has_read_unseen_rows, true);
+            let forward = |connection| async move {
+                let mut steps = DB::executor(connection).fetch_many(query);
+                let mut has_read = false;
+                while let Some(step) = steps.try_next().await? {
+                    has_read |= step.is_right();
+                    output.r#yield(step).await;
                 }
-                Poll::Ready(step)
-            }))
-        };
-        Box::pin(steps.try_flatten_stream())
+                Ok(has_read)
+            };
+            let has_read = tx.run(|link| link.run(forward)).await?;
+            tx.session.history.has_read_unseen_rows = had_read || has_read;
+            Ok(())
+        }))
     }
 
     fn fetch_optional<'e, 'q: 'e, E>(self, query: E) -> BoxFuture<'e, sqlx::Result<Option<DB::Row>>>
@@ -149,8 +184,12 @@ impl<'c, DB: SqlDatabase> Executor<'c> for &'c mut Attempt<DB> {
         'c: 'e,
         E: 'q + Execute<'q, DB>,
     {
+        let query = Statement::from_query(query);
         self.session.history.has_read_unseen_rows = true;
-        Box::pin(self.run(|link| link.fetch_optional(query)))
+        Box::pin(async move {
+            let mut tx = self.enter_for(Effect::of(query.text())).await;
+            tx.run(|link| link.fetch_optional(query)).await
+        })
     }
 
     fn prepare_with<'e>(
@@ -161,14 +200,20 @@ impl<'c, DB: SqlDatabase> Executor<'c> for &'c mut Attempt<DB> {
     where
         'c: 'e,
     {
-        let prepare = |connection| DB::executor(connection).prepare_with(sql, parameters);
-        Box::pin(self.run(|link| link.run(prepare)))
+        let parameters = parameters.to_vec();
+        Box::pin(self.preparing(|connection| {
+            Box::pin(async move {
+                DB::executor(connection)
+                    .prepare_with(sql, &parameters)
+                    .await
+            })
+        }))
     }
 
     fn describe<'e>(self, sql: SqlStr) -> BoxFuture<'e, sqlx::Result<Describe<DB>>>
     where
         'c: 'e,
     {
-        Box::pin(self.run(|link| link.run(|connection| DB::executor(connection).describe(sql))))
+        Box::pin(self.preparing(|connection| DB::executor(connection).describe(sql)))
     }
 }

@@ -5,12 +5,15 @@
 //! `BEGIN` whose future was dropped.
 
 use std::mem;
+use std::sync::Arc;
 
 use sqlx::pool::PoolConnection;
 use sqlx::{Connection, Execute, Executor, SqlSafeStr, SqlStr};
 use sqlx_core::transaction::TransactionManager;
 
 use super::control::Control;
+use super::pool::PoolFacts;
+use super::statement::Statement;
 
 /// Fails unless `SAVEPOINT lock_begin` has opened a transaction. It keeps what reads have seen.
 pub(super) const CONFIRM_BEGIN: &str = "ROLLBACK TO lock_begin";
@@ -20,7 +23,12 @@ const CONNECTED: &str = "a link has its connection";
 pub struct Link<DB: Control> {
     /// `None` only while this is dropped.
     connection: Option<PoolConnection<DB>>,
+    pub(super) facts: Arc<PoolFacts>,
     pub(super) health: Health,
+    /// A statement has failed, which may have ended the transaction.
+    pub(super) has_failed: bool,
+    /// The body has run SQL of its own, on tables that we know nothing about.
+    pub(super) ran_own_sql: bool,
     /// Nobody waited for the transaction to begin, so [`CONFIRM_BEGIN`] must precede any write.
     pub(super) begin_is_unconfirmed: bool,
     /// The connection was lent without a guard, and the transaction has not been seen open since.
@@ -54,7 +62,7 @@ pub(super) enum Health {
 }
 
 impl Health {
-    pub fn after(error: Option<&sqlx::Error>) -> Self {
+    fn after(error: Option<&sqlx::Error>) -> Self {
         match error {
             None | Some(sqlx::Error::Database(_) | sqlx::Error::Encode(_)) => Self::Sound,
             Some(_) => Self::Busy,
@@ -63,10 +71,13 @@ impl Health {
 }
 
 impl<DB: Control> Link<DB> {
-    pub(super) fn new(connection: PoolConnection<DB>) -> Self {
+    pub(super) fn new(connection: PoolConnection<DB>, facts: Arc<PoolFacts>) -> Self {
         Self {
             connection: Some(connection),
+            facts,
             health: Health::Sound,
+            has_failed: false,
+            ran_own_sql: false,
             begin_is_unconfirmed: false,
             was_exposed: false,
             changes: Changes::default(),
@@ -79,11 +90,13 @@ impl<DB: Control> Link<DB> {
         self.connection.as_mut().expect(CONNECTED)
     }
 
-    /// The connection for one statement. The caller updates the health when that ends.
-    pub(super) fn engage(&mut self) -> (&mut DB::Connection, &mut Health) {
-        self.health = Health::Busy;
-        let connection = self.connection.as_mut().expect(CONNECTED);
-        (connection, &mut self.health)
+    /// Makes a statement fit for this connection. Every one with parameters must pass here.
+    pub(super) fn adapt<'q>(&self, query: impl Execute<'q, DB>) -> Statement<DB> {
+        let statement = Statement::from_query(query);
+        match self.facts.capabilities.keeps_prepared_statements {
+            true => statement,
+            false => statement.unnamed(),
+        }
     }
 
     pub(super) async fn run<'a, T, F>(
@@ -93,9 +106,10 @@ impl<DB: Control> Link<DB> {
     where
         F: Future<Output = sqlx::Result<T>>,
     {
-        let (connection, health) = self.engage();
-        let outcome = statement(connection).await;
-        *health = Health::after(outcome.as_ref().err());
+        self.health = Health::Busy;
+        let outcome = statement(self.connection.as_mut().expect(CONNECTED)).await;
+        self.health = Health::after(outcome.as_ref().err());
+        self.has_failed |= outcome.is_err();
         outcome
     }
 
@@ -104,6 +118,7 @@ impl<DB: Control> Link<DB> {
         &mut self,
         query: impl Execute<'q, DB> + 'q,
     ) -> sqlx::Result<u64> {
+        let query = self.adapt(query);
         let result = self.run(|connection| DB::executor(connection).execute(query));
         Ok(DB::rows_affected(&result.await?))
     }
@@ -112,12 +127,22 @@ impl<DB: Control> Link<DB> {
         &mut self,
         query: impl Execute<'q, DB> + 'q,
     ) -> sqlx::Result<Option<DB::Row>> {
+        let query = self.adapt(query);
         self.run(|connection| async move {
             let row = DB::executor(connection).fetch_optional(query).await?;
             // MySQL's driver stops at the first row, though the statement can still fail.
             connection.flush().await.map(|()| row)
         })
         .await
+    }
+
+    pub(super) async fn fetch_all<'q>(
+        &mut self,
+        query: impl Execute<'q, DB> + 'q,
+    ) -> sqlx::Result<Vec<DB::Row>> {
+        let query = self.adapt(query);
+        self.run(|connection| DB::executor(connection).fetch_all(query))
+            .await
     }
 
     /// Whether the database accepts a statement.
@@ -129,7 +154,7 @@ impl<DB: Control> Link<DB> {
         }
     }
 
-    /// Begins so that sqlx knows of it, and makes a savepoint of the body's own `begin`.
+    /// Begins through sqlx, which then turns a `begin` of the body's own into a savepoint.
     pub(super) async fn begin_with(&mut self, sql: &'static str) -> sqlx::Result<()> {
         self.changes.transaction = true;
         let sql = Some(sql.into_sql_str());
@@ -190,13 +215,24 @@ impl<DB: Control> Link<DB> {
     }
 
     /// Rolls back and gives up the connection. The row locks are free when this returns, unless the
-    /// connection has to be closed instead.
-    pub(super) async fn abandon(mut self) {
-        if (self.health != Health::Busy || DB::SURVIVES_CANCELLATION)
-            && let Err(error) = self.roll_back().await
-        {
-            tracing::debug!(%error, "a rollback failed, so its connection is closed");
+    /// connection has to be closed instead. An error says why some writes may be stored all the same.
+    pub(super) async fn abandon(mut self) -> Result<(), String> {
+        if self.was_exposed && !DB::is_open(&mut self).await.unwrap_or(false) {
+            let reason = "the transaction ended on `tx.connection()`, which was taken while a \
+                          dropped query was still running, so later writes may be stored";
+            return Err(reason.to_owned());
         }
+        if self.health == Health::Busy && !DB::SURVIVES_CANCELLATION {
+            return Ok(());
+        }
+        if let Err(error) = self.roll_back().await {
+            tracing::debug!(%error, "a rollback failed, so its connection is closed");
+        } else if self.ran_own_sql && DB::kept_writes(&mut self).await.unwrap_or(false) {
+            let reason = "the rollback could not undo writes to a table without transactions, \
+                          such as a MyISAM one; convert it with `ALTER TABLE .. ENGINE = InnoDB`";
+            return Err(reason.to_owned());
+        }
+        Ok(())
     }
 
     fn confirm(&mut self, is_open: bool) -> sqlx::Result<()> {
@@ -263,7 +299,7 @@ impl<DB: Control> Drop for Link<DB> {
             // The server rolls back when the connection closes, and the pool opens another.
             drop(connection.detach());
         } else if is_changed {
-            let mut orphan = Self::new(connection);
+            let mut orphan = Self::new(connection, Arc::clone(&self.facts));
             (orphan.changes, orphan.is_orphan) = (changes, true);
             tokio::spawn(orphan.undo_changes());
         }

@@ -1,19 +1,24 @@
 //! Updates in a transaction on Postgres, MySQL or SQLite.
 
+mod abort;
+mod batch;
 mod commit;
 mod control;
 mod database;
 mod executor;
-mod failure;
 mod fence;
 mod history;
 mod ids;
+mod insert;
 mod link;
+mod load;
 #[cfg(feature = "mysql")]
 mod mysql;
+mod pool;
 #[cfg(feature = "postgres")]
 mod postgres;
-mod rows;
+mod save;
+mod snapshot;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 mod statement;
@@ -21,7 +26,9 @@ mod table;
 mod transaction;
 mod versioned;
 
+pub use self::batch::Watchdog;
 pub use self::database::SqlDatabase;
 pub use self::ids::{IntoId, Rows};
+pub use self::snapshot::{Lacking, Probe, Snapshot};
 pub use self::table::{Column, Role, Table};
-pub use self::versioned::{Bind, Record, Version, Versioned};
+pub use self::versioned::{Bind, NoVersion, Record, Sink, Storable, Version, Versioned};

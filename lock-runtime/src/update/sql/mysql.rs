@@ -3,20 +3,31 @@
 use std::hash::Hash;
 
 use futures_util::FutureExt;
-use sqlx::error::DatabaseError;
+use sqlx::error::{BoxDynError, DatabaseError};
 use sqlx::mysql::{MySqlConnectOptions, MySqlDatabaseError};
-use sqlx::{MySql, SqlStr};
+use sqlx::{Executor, MySql, MySqlConnection, Row, SqlStr};
 
+use super::Table;
 use super::control::Control;
 use super::database::{Class, Rules, SqlDatabase};
 use super::link::{Health, Link};
+use super::pool::Capabilities;
 use crate::store::Dialect;
 use crate::update::request::Isolation;
 
 const RECORD_CHANGED: u16 = 1020;
 const NO_SUCH_TABLE: u16 = 1146;
+const INCOMPLETE_ROLLBACK: u32 = 1196;
 const LOCK_WAIT_TIMEOUT: u16 = 1205;
 const DEADLOCK: u16 = 1213;
+const IN_A_TRANSACTION: u16 = 1568;
+
+/// MySQL's own default is repeatable read, so only serializable shows an administrator's choice.
+/// MariaDB and MySQL name the variable differently, and each skips the other's comment.
+const BEGIN_AT_DEFAULT: &str = "SET \
+    /*M! @@tx_isolation = IF(@@tx_isolation = 'SERIALIZABLE', 'SERIALIZABLE', 'READ-COMMITTED') */ \
+    /*!80000 @@transaction_isolation = \
+        IF(@@transaction_isolation = 'SERIALIZABLE', 'SERIALIZABLE', 'READ-COMMITTED') */; BEGIN";
 
 impl SqlDatabase for MySql {}
 
@@ -24,11 +35,6 @@ impl Rules for MySql {
     const DIALECT: Dialect = Dialect::MySql;
     const QUOTE: &str = "`";
     const ROW_LOCK: Option<&str> = Some(" FOR UPDATE");
-    const RAISE_FENCE: &str = "INSERT INTO lock_fences (lock_key, token) VALUES (?, ?) \
-        ON DUPLICATE KEY UPDATE token = GREATEST(token, ?)";
-    // A locking read starts no snapshot, which would predate the next key's fence.
-    const READ_FENCE: Option<&str> =
-        Some("SELECT token FROM lock_fences WHERE lock_key = ? FOR UPDATE");
 
     fn address(options: &MySqlConnectOptions) -> impl Hash {
         (
@@ -40,11 +46,18 @@ impl Rules for MySql {
     }
 
     fn classify(error: &dyn DatabaseError) -> Class {
-        match error.try_downcast_ref().map(MySqlDatabaseError::number) {
+        match number(error) {
             Some(RECORD_CHANGED | LOCK_WAIT_TIMEOUT | DEADLOCK) => Class::Conflict,
             Some(NO_SUCH_TABLE) => Class::MissingTable,
             _ => Class::Other,
         }
+    }
+
+    fn measure(
+        encode: impl FnOnce(&mut Vec<u8>) -> Result<(), BoxDynError>,
+    ) -> Result<usize, BoxDynError> {
+        let mut buffer = Vec::new();
+        encode(&mut buffer).map(|()| buffer.len())
     }
 
     fn proves_rollback(error: &dyn DatabaseError) -> bool {
@@ -54,16 +67,61 @@ impl Rules for MySql {
 }
 
 impl Control for MySql {
-    fn begin(
-        link: &mut Link<Self>,
-        isolation: Isolation,
-        _: u32,
-    ) -> impl Future<Output = sqlx::Result<()>> {
-        link.begin_with(match isolation {
+    async fn begin(link: &mut Link<Self>, isolation: Isolation, _: u32) -> sqlx::Result<()> {
+        let begin = match isolation {
+            Isolation::Default => BEGIN_AT_DEFAULT,
             Isolation::ReadCommitted => "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; BEGIN",
             Isolation::RepeatableRead => "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; BEGIN",
             Isolation::Serializable => "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE; BEGIN",
+        };
+        match link.begin_with(begin).await {
+            // Without `autocommit`, any read on the pool leaves a transaction open.
+            Err(sqlx::Error::Database(error)) if number(&*error) == Some(IN_A_TRANSACTION) => {
+                link.execute("ROLLBACK").await?;
+                link.begin_with(begin).await
+            }
+            begun => begun,
+        }
+    }
+
+    async fn probe(
+        connection: &mut MySqlConnection,
+        _: &MySqlConnectOptions,
+    ) -> sqlx::Result<Capabilities> {
+        let is_strict = connection.fetch_one("SELECT LOCATE('STRICT_', @@sql_mode) > 0");
+        // Without strict mode, an insert of several rows stores a default in place of a NULL that
+        // an insert of one row would refuse.
+        Ok(Capabilities {
+            inserts_rows_together: is_strict.await?.try_get(0)?,
+            ..Capabilities::ALL
         })
+    }
+
+    async fn is_transactional(link: &mut Link<Self>, table: &'static Table) -> sqlx::Result<bool> {
+        const WITHOUT_TRANSACTIONS: &str = "SELECT 1 FROM information_schema.tables t \
+            JOIN information_schema.engines e ON e.engine = t.engine \
+            WHERE t.table_schema = COALESCE(?, DATABASE()) AND t.table_name = ? \
+            AND e.transactions <> 'YES'";
+        if link.facts.transactional_tables.lock().contains(table.name) {
+            return Ok(true);
+        }
+        let schema = table.name.rsplit_once('.').map(|(schema, _)| schema);
+        let query = sqlx::query(WITHOUT_TRANSACTIONS)
+            .bind(schema)
+            .bind(table.bare_name());
+        let is_transactional = link.fetch_optional(query).await?.is_none();
+        if is_transactional {
+            link.facts.transactional_tables.lock().insert(table.name);
+        }
+        Ok(is_transactional)
+    }
+
+    async fn kept_writes(link: &mut Link<Self>) -> sqlx::Result<bool> {
+        let warnings = link.fetch_all("SHOW WARNINGS").await?;
+        let mut codes = warnings
+            .iter()
+            .flat_map(|row| row.try_get_unchecked::<u32, _>(1));
+        Ok(codes.any(|code| code == INCOMPLETE_ROLLBACK))
     }
 
     /// On an idle connection, one poll sends a statement, and the driver reads its answer before
@@ -79,4 +137,8 @@ impl Control for MySql {
         link.changes.setting = Some(SqlStr::from_static("SET autocommit = @lock_autocommit"));
         link.execute(GUARD).now_or_never().transpose().map(drop)
     }
+}
+
+fn number(error: &dyn DatabaseError) -> Option<u16> {
+    error.try_downcast_ref().map(MySqlDatabaseError::number)
 }

@@ -2,13 +2,14 @@
 
 use std::hash::Hash;
 
-use sqlx::Postgres;
-use sqlx::error::DatabaseError;
-use sqlx::postgres::{PgConnectOptions, PgDatabaseError, PgSeverity};
+use sqlx::error::{BoxDynError, DatabaseError};
+use sqlx::postgres::{PgArgumentBuffer, PgConnectOptions, PgDatabaseError, PgSeverity};
+use sqlx::{ConnectOptions, Connection, Executor, PgConnection, Postgres, Row};
 
 use super::control::Control;
 use super::database::{Class, Rules, SqlDatabase};
 use super::link::Link;
+use super::pool::Capabilities;
 use crate::store::Dialect;
 use crate::update::request::Isolation;
 
@@ -19,9 +20,6 @@ impl Rules for Postgres {
     const QUOTE: &str = "\"";
     // The lock that the `UPDATE` will take. `FOR UPDATE` would also block foreign keys to the row.
     const ROW_LOCK: Option<&str> = Some(" FOR NO KEY UPDATE");
-    const RAISE_FENCE: &str = "INSERT INTO lock_fences (lock_key, token) VALUES ($1, $2) \
-        ON CONFLICT (lock_key) DO UPDATE SET token = GREATEST(lock_fences.token, $3) \
-        RETURNING token";
 
     fn address(options: &PgConnectOptions) -> impl Hash {
         let database = options.get_database().unwrap_or(options.get_username());
@@ -34,11 +32,20 @@ impl Rules for Postgres {
     }
 
     fn classify(error: &dyn DatabaseError) -> Class {
+        let routine = error.try_downcast_ref().and_then(PgDatabaseError::routine);
         match error.code().as_deref() {
+            Some("0A000") if routine == Some("RevalidateCachedQuery") => Class::StalePlan,
             Some("40001" | "40P01") => Class::Conflict,
             Some("42P01") => Class::MissingTable,
             _ => Class::Other,
         }
+    }
+
+    fn measure(
+        encode: impl FnOnce(&mut PgArgumentBuffer) -> Result<(), BoxDynError>,
+    ) -> Result<usize, BoxDynError> {
+        let mut buffer = PgArgumentBuffer::default();
+        encode(&mut buffer).map(|()| buffer.len())
     }
 
     fn proves_rollback(error: &dyn DatabaseError) -> bool {
@@ -61,9 +68,23 @@ impl Control for Postgres {
         _: u32,
     ) -> impl Future<Output = sqlx::Result<()>> {
         link.begin_with(match isolation {
+            Isolation::Default => "BEGIN",
             Isolation::ReadCommitted => "BEGIN ISOLATION LEVEL READ COMMITTED",
             Isolation::RepeatableRead => "BEGIN ISOLATION LEVEL REPEATABLE READ",
             Isolation::Serializable => "BEGIN ISOLATION LEVEL SERIALIZABLE",
+        })
+    }
+
+    async fn probe(_: &mut PgConnection, options: &PgConnectOptions) -> sqlx::Result<Capabilities> {
+        // What cannot be shown to be direct counts as pooled, which is slower but always right.
+        let outcome = keeps_prepared_statements(options).await;
+        tracing::debug!(
+            ?outcome,
+            "checked whether a pool can keep prepared statements"
+        );
+        Ok(Capabilities {
+            keeps_prepared_statements: outcome.unwrap_or(false),
+            ..Capabilities::ALL
         })
     }
 
@@ -71,4 +92,23 @@ impl Control for Postgres {
     fn guard(_: &mut Link<Self>) -> sqlx::Result<()> {
         Ok(())
     }
+}
+
+/// Whether each connection with these options has a server process to itself, and a statement cache.
+///
+/// A pooler does not announce itself. But a process remembers the `application_name` that it was
+/// started with, and a pooler starts its processes by itself and changes the name with `SET`. So a
+/// connection is direct if a new, random name reaches the server at start-up.
+async fn keeps_prepared_statements(options: &PgConnectOptions) -> sqlx::Result<bool> {
+    const STARTED_AS: &str =
+        "SELECT reset_val FROM pg_catalog.pg_settings WHERE name = 'application_name'";
+    let name = format!("lock-runtime-probe-{:016x}", fastrand::u64(..));
+    let mut connection = options.clone().application_name(&name).connect().await?;
+    let started_as: String = connection.fetch_one(STARTED_AS).await?.try_get(0)?;
+    if started_as == name {
+        connection.execute(sqlx::query("SELECT 1")).await?;
+    }
+    let has_kept_one = connection.cached_statements_size() > 0;
+    connection.close().await?;
+    Ok(has_kept_one)
 }

@@ -4,7 +4,7 @@ use std::hash::Hash;
 use std::path::Path;
 
 use futures_util::FutureExt;
-use sqlx::error::DatabaseError;
+use sqlx::error::{BoxDynError, DatabaseError};
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{AssertSqlSafe, SqlSafeStr, Sqlite};
 
@@ -19,7 +19,7 @@ const BUSY: u32 = 5;
 const LOCKED: u32 = 6;
 const CONSTRAINT: u32 = 19;
 
-/// A wait for the write lock starts with so many short ones, of so many milliseconds.
+/// A wait for the write lock starts with `SHORT_WAITS` waits of `SHORT_WAIT` milliseconds each.
 const SHORT_WAITS: i64 = 32;
 const SHORT_WAIT: i64 = 3;
 
@@ -30,8 +30,6 @@ impl Rules for Sqlite {
     // In double quotes, the name of a missing column would be read as a string.
     const QUOTE: &str = "`";
     const ROW_LOCK: Option<&str> = None;
-    const RAISE_FENCE: &str = "INSERT INTO lock_fences (lock_key, token) VALUES (?, ?) \
-        ON CONFLICT (lock_key) DO UPDATE SET token = MAX(token, ?) RETURNING token";
 
     fn address(options: &SqliteConnectOptions) -> impl Hash {
         let file = options.get_filename();
@@ -47,6 +45,13 @@ impl Rules for Sqlite {
         }
     }
 
+    /// Nothing goes over a wire.
+    fn measure(
+        _: impl FnOnce(&mut Self::ArgumentBuffer) -> Result<(), BoxDynError>,
+    ) -> Result<usize, BoxDynError> {
+        Ok(0)
+    }
+
     fn proves_rollback(error: &dyn DatabaseError) -> bool {
         matches!(primary_code(error), Some(BUSY | LOCKED | CONSTRAINT))
     }
@@ -54,7 +59,7 @@ impl Rules for Sqlite {
 
 impl Control for Sqlite {
     const ROLLBACK: &str = "SAVEPOINT lock_probe; ROLLBACK";
-    // Which matters: a database in memory ends with its last connection.
+    // Closing the connection instead could destroy a database in memory.
     const SURVIVES_CANCELLATION: bool = true;
 
     async fn begin(link: &mut Link<Self>, _: Isolation, attempt: u32) -> sqlx::Result<()> {
@@ -70,6 +75,10 @@ impl Control for Sqlite {
         queued.transpose()?;
         (link.health, link.begin_is_unconfirmed) = (Health::Sound, true);
         Ok(())
+    }
+
+    async fn begin_locking(link: &mut Link<Self>, _: Isolation) -> sqlx::Result<()> {
+        begin_writing(link).await
     }
 
     async fn is_open(link: &mut Link<Self>) -> sqlx::Result<bool> {

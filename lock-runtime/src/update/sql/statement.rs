@@ -1,70 +1,110 @@
-//! Our own statements with their parameters, on any database.
+//! A statement with its parameters, on any database.
 
-use sqlx::error::BoxDynError;
-use sqlx::{Execute, SqlSafeStr, SqlStr};
+use std::mem;
 
-use super::{Record, Role, SqlDatabase};
+use sqlx::{AssertSqlSafe, Execute, SqlSafeStr, SqlStr};
 
-type Bound<T = ()> = Result<T, BoxDynError>;
+use super::database::Driver;
+use super::versioned::Bound;
+use super::{Record, Role, Sink, Storable};
 
-pub(super) struct Statement<DB: SqlDatabase> {
+pub(super) struct Statement<DB: Driver> {
     sql: SqlStr,
-    /// An error waits here until the statement is run.
-    arguments: Bound<DB::Arguments>,
+    /// `None` for plain text, which is not prepared. An error waits here until the statement is run.
+    arguments: Bound<Option<DB::Arguments>>,
+    persistent: bool,
 }
 
-impl<DB: SqlDatabase> Statement<DB> {
+impl<DB: Driver> Statement<DB> {
     pub fn new(sql: impl SqlSafeStr, bind: impl FnOnce(&mut DB::Arguments) -> Bound) -> Self {
         let mut arguments = Default::default();
-        let arguments = bind(&mut arguments).map(|()| arguments);
         Self {
             sql: sql.into_sql_str(),
-            arguments,
+            arguments: bind(&mut arguments).map(|()| Some(arguments)),
+            persistent: true,
         }
     }
 
-    /// `sql` is one of the table's selects.
-    pub fn select<T: Record<DB>>(sql: &'static str, id: &T::Id) -> Self {
-        Self::new(sql, |to| Self::bind_id::<T>(id, to))
+    pub fn from_query<'q>(mut query: impl Execute<'q, DB>) -> Self {
+        Self {
+            arguments: query.take_arguments(),
+            persistent: query.persistent(),
+            sql: query.sql(),
+        }
     }
 
-    pub fn insert<T: Record<DB>>(row: &T) -> Self {
-        Self::new(T::table().sql::<DB>().insert.as_str(), |to| {
+    pub fn text(&self) -> &str {
+        self.sql.as_str()
+    }
+
+    /// Makes the driver prepare it for this one run. The text changes too, because the driver would
+    /// still use a named statement that the application had prepared from the same text.
+    pub fn unnamed(mut self) -> Self {
+        if let Ok(Some(_)) = self.arguments {
+            self.sql = AssertSqlSafe(format!("{}\n/* unnamed */", self.text())).into_sql_str();
+            self.persistent = false;
+        }
+        self
+    }
+
+    /// `sql` is one of the table's selects, here and likewise below.
+    pub fn select<T: Storable<DB>>(sql: &'static str, id: &T::Id) -> Self {
+        Self::of_fields(sql, |to| Self::bind_id::<T>(id, to))
+    }
+
+    pub fn insert<T: Storable<DB>>(sql: &'static str, row: &T) -> Self {
+        Self::of_fields(sql, |to| {
             let mut columns = T::table().inserted();
-            columns.try_for_each(|(place, _)| T::bind_column(row, place, to))
+            columns.try_for_each(|(index, _)| T::bind_column(row, index, to))
         })
     }
 
-    pub fn update<T: Record<DB>>(row: &T, next: T::Version) -> Self {
-        Self::new(T::table().sql::<DB>().update.as_str(), |to| {
-            for (place, column) in T::table().updated() {
+    pub fn update<T: Record<DB>>(sql: &'static str, row: &T, next: T::Version) -> Self {
+        Self::of_fields(sql, |to| {
+            for (index, column) in T::table().updated() {
                 match column.role {
                     Role::Version => T::bind_version(&next, to)?,
-                    Role::Id | Role::Value => T::bind_column(row, place, to)?,
+                    Role::Id | Role::Value => T::bind_column(row, index, to)?,
                 }
             }
             Self::bind_revision(row, to)
         })
     }
 
-    pub fn delete<T: Record<DB>>(row: &T) -> Self {
-        Self::new(T::table().sql::<DB>().delete.as_str(), |to| {
-            Self::bind_revision(row, to)
-        })
+    pub fn delete<T: Record<DB>>(sql: &'static str, row: &T) -> Self {
+        Self::of_fields(sql, |to| Self::bind_revision(row, to))
     }
 
-    fn bind_id<T: Record<DB>>(id: &T::Id, to: &mut DB::Arguments) -> Bound {
+    pub fn of_fields(sql: impl SqlSafeStr, bind: impl FnOnce(&mut Sink<'_, DB>) -> Bound) -> Self {
+        Self::new(sql, |to| bind(&mut Sink::Arguments(to)))
+    }
+
+    fn bind_id<T: Storable<DB>>(id: &T::Id, to: &mut Sink<'_, DB>) -> Bound {
         let mut parts = T::table().ids();
-        parts.try_for_each(|(place, _)| T::bind_id(id, place, to))
+        parts.try_for_each(|(index, _)| T::bind_id(id, index, to))
     }
 
-    fn bind_revision<T: Record<DB>>(row: &T, to: &mut DB::Arguments) -> Bound {
+    fn bind_revision<T: Record<DB>>(row: &T, to: &mut Sink<'_, DB>) -> Bound {
         Self::bind_id::<T>(&T::id_of(row), to)?;
         T::bind_version(&T::version_of(row), to)
     }
 }
 
-impl<DB: SqlDatabase> Execute<'_, DB> for Statement<DB> {
+impl<DB: Driver> Clone for Statement<DB> {
+    fn clone(&self) -> Self {
+        let arguments = match &self.arguments {
+            Ok(arguments) => Ok(arguments.as_ref().map(DB::clone_arguments)),
+            Err(error) => Err(error.to_string().into()),
+        };
+        Self {
+            sql: self.sql.clone(),
+            arguments,
+            persistent: self.persistent,
+        }
+    }
+}
+
+impl<DB: Driver> Execute<'_, DB> for Statement<DB> {
     fn sql(self) -> SqlStr {
         self.sql
     }
@@ -74,10 +114,10 @@ impl<DB: SqlDatabase> Execute<'_, DB> for Statement<DB> {
     }
 
     fn take_arguments(&mut self) -> Bound<Option<DB::Arguments>> {
-        std::mem::replace(&mut self.arguments, Ok(Default::default())).map(Some)
+        mem::replace(&mut self.arguments, Ok(None))
     }
 
     fn persistent(&self) -> bool {
-        true
+        self.persistent
     }
 }

@@ -3,6 +3,8 @@
 
 use std::sync::OnceLock;
 
+use compact_str::{CompactString, format_compact};
+
 use super::database::Rules;
 use super::link::CONFIRM_BEGIN;
 use crate::store::Dialect;
@@ -30,20 +32,25 @@ pub enum Role {
     Value,
 }
 
-/// A column, with its place among all of them.
+/// A column, with its index among all of them.
 type Placed = (usize, &'static Column);
 
 pub(super) struct Sql {
-    /// Takes the id. The version is the first column.
+    /// These take the id. The version, if there is one, is the first column.
     pub select: String,
     pub select_and_confirm: String,
     pub select_and_lock: String,
-    /// Takes the inserted columns.
+    pub select_unless_locked: String,
+    /// These take the inserted columns.
     pub insert: String,
-    /// Takes the updated columns, the id and the expected version.
+    pub insert_returning: String,
+    pub insert_if_absent: String,
+    /// These take the updated columns, the id and the expected version.
     pub update: String,
-    /// Takes the id and the expected version.
+    pub update_unless_locked: String,
+    /// These take the id and the expected version.
     pub delete: String,
+    pub delete_unless_locked: String,
     /// A write that changes nothing.
     pub touch: String,
 }
@@ -80,37 +87,148 @@ impl Table {
         columns.filter(move |(_, column)| wanted(column))
     }
 
-    fn versions(&self) -> impl Iterator<Item = Placed> {
+    pub(super) fn versions(&self) -> impl Iterator<Item = Placed> {
         self.placed(|column| column.role == Role::Version)
     }
 
-    fn write_sql<DB: Rules>(&self) -> Sql {
-        let table = join(self.name.split('.').map(quote::<DB>), ".");
-        let others = self.placed(|column| column.role != Role::Version);
-        let selected = names::<DB>(self.versions().chain(others));
-        let with_id = equations::<DB>(self.ids(), 1, " AND ");
-        let select = format!("SELECT {selected} FROM {table} WHERE {with_id}");
+    pub(super) fn is_insert_only(&self) -> bool {
+        self.versions().next().is_none()
+    }
 
-        let inserted = names::<DB>(self.inserted());
-        let values = join((1..=self.inserted().count()).map(parameter::<DB>), ", ");
-        let changes = equations::<DB>(self.updated(), 1, ", ");
-        let expected = |first| equations::<DB>(self.ids().chain(self.versions()), first, " AND ");
-        let after_changes = self.updated().count() + 1;
+    /// Whether the database, and not the row, gives the id or a part of it.
+    pub(super) fn has_generated_id(&self) -> bool {
+        self.ids().any(|(_, column)| column.readonly)
+    }
+
+    /// Whether a save may change a column that it does not write.
+    pub(super) fn has_generated_values(&self) -> bool {
+        let is_generated = |column: &Column| column.readonly && column.role == Role::Value;
+        self.columns.iter().any(is_generated)
+    }
+
+    /// The name without its schema.
+    pub(super) fn bare_name(&self) -> &'static str {
+        self.name
+            .rsplit_once('.')
+            .map_or(self.name, |(_, name)| name)
+    }
+
+    /// An insert of `rows` rows, with parameters numbered from `first`.
+    pub(super) fn insert<DB: Rules>(&self, rows: usize, first: usize) -> String {
+        let (table, columns) = (self.quoted::<DB>(), names::<DB>(self.inserted()));
+        let values = tuples::<DB>(rows, self.inserted().count(), first);
+        format!("INSERT INTO {table} ({columns}) VALUES {values}")
+    }
+
+    /// An update of one row, with parameters numbered from `first`.
+    pub(super) fn update<DB: Rules>(&self, first: usize) -> String {
+        let changes = equations::<DB>(self.updated(), first, ", ");
+        let expected = self.expected::<DB>(first + self.updated().count());
+        format!(
+            "UPDATE {} SET {changes} WHERE {expected}",
+            self.quoted::<DB>()
+        )
+    }
+
+    /// A select that takes the ids of `rows` rows.
+    pub(super) fn select_several<DB: Rules>(&self, rows: usize) -> String {
+        let ids = tuples::<DB>(rows, self.ids().count(), 1);
+        self.select::<DB>(&format!("({}) IN ({ids})", names::<DB>(self.ids())))
+    }
+
+    /// A select of the row that MySQL has just inserted. It takes the parts of the id that are not
+    /// generated.
+    pub(super) fn select_last_inserted<DB: Rules>(&self) -> String {
+        let parts = self.ids().map(|(_, column)| {
+            let value = if column.readonly {
+                "LAST_INSERT_ID()"
+            } else {
+                "?"
+            };
+            format!("{} = {value}", quote::<DB>(column.name))
+        });
+        self.select::<DB>(&join(parts, " AND "))
+    }
+
+    fn quoted<DB: Rules>(&self) -> String {
+        join(self.name.split('.').map(quote::<DB>), ".")
+    }
+
+    fn selected<DB: Rules>(&self) -> String {
+        let others = self.placed(|column| column.role != Role::Version);
+        names::<DB>(self.versions().chain(others))
+    }
+
+    fn select<DB: Rules>(&self, condition: &str) -> String {
+        let (columns, table) = (self.selected::<DB>(), self.quoted::<DB>());
+        format!("SELECT {columns} FROM {table} WHERE {condition}")
+    }
+
+    fn expected<DB: Rules>(&self, first: usize) -> String {
+        equations::<DB>(self.ids().chain(self.versions()), first, " AND ")
+    }
+
+    fn write_sql<DB: Rules>(&self) -> Sql {
+        let table = self.quoted::<DB>();
+        let with_id = |first| equations::<DB>(self.ids(), first, " AND ");
+        let select = self.select::<DB>(&with_id(1));
+        let lock = DB::ROW_LOCK.unwrap_or_default();
+        let try_lock = DB::ROW_LOCK.map_or(String::new(), |lock| format!("{lock} SKIP LOCKED"));
+        // Only Postgres needs this. It waits a second before it looks for a deadlock.
+        let unless_locked = |first| match DB::DIALECT {
+            Dialect::Postgres => {
+                format!(
+                    " AND EXISTS (SELECT FROM {table} WHERE {}{try_lock})",
+                    with_id(first)
+                )
+            }
+            Dialect::MySql | Dialect::Sqlite => String::new(),
+        };
+        let if_absent = match DB::DIALECT {
+            // `INSERT IGNORE` would also ignore bad values and broken references.
+            Dialect::MySql => {
+                let id = names::<DB>(self.ids().take(1));
+                format!("ON DUPLICATE KEY UPDATE {id} = {id}")
+            }
+            Dialect::Postgres | Dialect::Sqlite => "ON CONFLICT DO NOTHING".to_owned(),
+        };
+        let returning = match DB::DIALECT {
+            // MariaDB has the clause, and MySQL skips the comment.
+            Dialect::MySql => format!("/*M! RETURNING {} */", self.selected::<DB>()),
+            Dialect::Postgres | Dialect::Sqlite => format!("RETURNING {}", self.selected::<DB>()),
+        };
+
+        let (insert, update) = (self.insert::<DB>(1, 1), self.update::<DB>(1));
+        let delete = format!("DELETE FROM {table} WHERE {}", self.expected::<DB>(1));
         let version = names::<DB>(self.versions());
         Sql {
             // The select is first: SQLite's driver panics if a later statement has lost its table.
             select_and_confirm: format!("{select}; {CONFIRM_BEGIN}"),
-            select_and_lock: format!("{select}{}", DB::ROW_LOCK.unwrap_or_default()),
+            select_and_lock: format!("{select}{lock}"),
+            select_unless_locked: format!("{select}{try_lock}"),
             select,
-            insert: format!("INSERT INTO {table} ({inserted}) VALUES ({values})"),
-            update: format!(
-                "UPDATE {table} SET {changes} WHERE {}",
-                expected(after_changes)
-            ),
-            delete: format!("DELETE FROM {table} WHERE {}", expected(1)),
+            insert_returning: format!("{insert} {returning}"),
+            insert_if_absent: format!("{insert} {if_absent}"),
+            insert,
+            update_unless_locked: update.clone() + &unless_locked(self.updated().count() + 1),
+            update,
+            delete_unless_locked: delete.clone() + &unless_locked(1),
+            delete,
             touch: format!("UPDATE {table} SET {version} = 0 WHERE 1 = 0"),
         }
     }
+}
+
+/// `(?, ?), (?, ?)`, with parameters numbered from `first`.
+fn tuples<DB: Rules>(rows: usize, width: usize, first: usize) -> String {
+    let mut text = String::from("(");
+    for index in 0..rows * width {
+        if index > 0 {
+            text += if index % width == 0 { "), (" } else { ", " };
+        }
+        text += &parameter::<DB>(first + index);
+    }
+    text + ")"
 }
 
 fn names<DB: Rules>(columns: impl Iterator<Item = Placed>) -> String {
@@ -129,10 +247,10 @@ fn equations<DB: Rules>(
     join(equations, separator)
 }
 
-fn parameter<DB: Rules>(number: usize) -> String {
+fn parameter<DB: Rules>(number: usize) -> CompactString {
     match DB::DIALECT {
-        Dialect::Postgres => format!("${number}"),
-        Dialect::MySql | Dialect::Sqlite => "?".to_owned(),
+        Dialect::Postgres => format_compact!("${number}"),
+        Dialect::MySql | Dialect::Sqlite => "?".into(),
     }
 }
 

@@ -1,15 +1,20 @@
 //! One call's transactions, one for each attempt.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
 
 use sqlx::Pool;
+use tokio::time::timeout;
 
-use super::SqlDatabase;
+use super::batch::{Admission, Member, Withdrawal};
 use super::commit::commit;
-use super::history::History;
+use super::history::{History, RowLocks};
 use super::link::Link;
+use super::{SqlDatabase, pool};
 use crate::update::UpdateError;
-use crate::update::attempt::{Failure, NoDatabase, Session, Target};
+use crate::update::attempt::{Abort, NoDatabase, Session, Target};
+use crate::update::hooks::{DueHooks, Hooks};
+use crate::update::queue::{Key, Turn};
 use crate::update::request::{Isolation, Update};
 
 pub struct Transaction<DB: SqlDatabase> {
@@ -17,7 +22,12 @@ pub struct Transaction<DB: SqlDatabase> {
     pub(super) isolation: Isolation,
     /// Held only during an attempt, so that a pause keeps no connection from others.
     link: Option<Link<DB>>,
+    /// While this is set, the call's attempts run in batches, and have no link of their own.
+    pub(super) member: Option<Member<DB>>,
+    /// The turn of a call that has left its batch.
+    turn: Option<Turn>,
     pub(super) history: History,
+    pub(super) locks: RowLocks<DB>,
 }
 
 impl<DB: SqlDatabase> Target for DB {
@@ -31,7 +41,10 @@ impl Update<NoDatabase> {
             pool: pool.clone(),
             isolation,
             link: None,
+            member: None,
+            turn: None,
             history: History::default(),
+            locks: RowLocks::new(),
         };
         Update {
             session,
@@ -40,7 +53,26 @@ impl Update<NoDatabase> {
     }
 }
 
-/// The body runs only between a successful `begin` and the attempt's end.
+#[doc(hidden)]
+impl<DB: SqlDatabase> Update<DB> {
+    /// It must follow `key`.
+    pub fn batch(mut self) -> Self {
+        let Transaction {
+            pool,
+            isolation,
+            member,
+            ..
+        } = &mut self.session;
+        *member = self
+            .options
+            .key
+            .map(|key| Member::new(pool, key, *isolation));
+        self
+    }
+}
+
+/// The body runs only between a successful `begin` and the attempt's end. In a batch, it has the
+/// connection only after `Attempt::enter`.
 const OPEN: &str = "an attempt has a connection";
 
 impl<DB: SqlDatabase> Transaction<DB> {
@@ -49,7 +81,31 @@ impl<DB: SqlDatabase> Transaction<DB> {
     }
 
     pub(super) fn parts(&mut self) -> (&mut Link<DB>, &mut History) {
-        (self.link.as_mut().expect(OPEN), &mut self.history)
+        let link = match &mut self.member {
+            Some(member) => member.link(),
+            None => self.link.as_mut(),
+        };
+        (link.expect(OPEN), &mut self.history)
+    }
+
+    async fn acquire(
+        &mut self,
+        turn: Option<Key>,
+        attempt: u32,
+        wait: Duration,
+    ) -> Result<Link<DB>, Abort> {
+        if let Some(key) = turn {
+            let reason =
+                |_| Abort::Conflict("other callers with the same key kept their turns".to_owned());
+            self.turn = Some(timeout(wait, Turn::take(key)).await.map_err(reason)?);
+        }
+        match timeout(wait, pool::acquire(&self.pool)).await {
+            Ok(link) => link.map_err(Abort::from_driver::<DB>),
+            Err(_) if attempt == 1 => Err(Abort::from_driver::<DB>(sqlx::Error::PoolTimedOut)),
+            Err(_) => Err(Abort::Conflict(
+                "no connection was free for the retry".to_owned(),
+            )),
+        }
     }
 }
 
@@ -60,40 +116,57 @@ impl<DB: SqlDatabase> Session for Transaction<DB> {
         Some(hasher.finish())
     }
 
-    async fn begin(&mut self, attempt: u32) -> Result<(), Failure> {
-        self.history.start_attempt();
-        // This future is large, and would be copied with every one around it.
-        let connection = Box::pin(self.pool.acquire()).await;
-        let connection = connection.map_err(Failure::from_driver::<DB>)?;
-        let link = self.link.insert(Link::new(connection));
-        let begun = DB::begin(link, self.isolation, attempt).await;
-        begun.map_err(Failure::from_driver::<DB>)
+    fn is_batched(&self) -> bool {
+        self.member.is_some()
     }
 
-    async fn commit(&mut self, stacked: usize) -> Result<(), Failure> {
+    fn run_alone(&mut self) {
+        self.member = None;
+    }
+
+    async fn begin(&mut self, attempt: u32, wait: Duration) -> Result<(), Abort> {
+        self.history.start_attempt();
+        self.locks.start_attempt();
+        let turn = match &mut self.member {
+            Some(member) => match member.wait_for_batch(wait).await? {
+                Admission::InBatch => return Ok(()),
+                Admission::Alone { turn } => turn,
+            },
+            None => None,
+        };
+        self.member = None;
+        let link = self.acquire(turn, attempt, wait).await?;
+        let begun = DB::begin(self.link.insert(link), self.isolation, attempt).await;
+        begun.map_err(Abort::from_driver::<DB>)
+    }
+
+    async fn commit(&mut self, stacked: usize, hooks: Hooks) -> Result<DueHooks, Abort> {
         if self.history.unfinished_checks > 0 {
-            return Err(Failure::Final(UpdateError::database(
+            return Err(Abort::Final(UpdateError::database(
                 "a write or a fence on `tx` was dropped before its outcome was known; \
                  await it, or return an error",
             )));
         }
+        if let Some(member) = &mut self.member {
+            return member.commit(hooks).await;
+        }
         let prepared = self.link().prepare_commit().await;
-        prepared.map_err(Failure::from_driver::<DB>)?;
-        commit(self.link.take().expect(OPEN), stacked).await
+        prepared.map_err(Abort::from_driver::<DB>)?;
+        commit(self.link.take().expect(OPEN), stacked, hooks).await
     }
 
-    async fn roll_back(&mut self) -> Result<(), UpdateError> {
-        let Some(mut link) = self.link.take() else {
+    async fn roll_back(&mut self) -> Result<(), Abort> {
+        let link = match &mut self.member {
+            Some(member) => match member.withdraw().await? {
+                Withdrawal::Done => None,
+                Withdrawal::RollBack(link) => Some(link),
+            },
+            None => self.link.take(),
+        };
+        let Some(link) = link else {
             return Ok(());
         };
-        let may_have_stored = link.was_exposed && !DB::is_open(&mut link).await.unwrap_or(false);
-        link.abandon().await;
-        if may_have_stored {
-            let reason = "the transaction ended on `tx.connection()`, which was taken while a \
-                          dropped query was still running, so later writes may be stored";
-            let reason = reason.to_owned();
-            return Err(UpdateError::CommitUnknown { reason });
-        }
-        Ok(())
+        let unknown = |reason| Abort::Final(UpdateError::CommitUnknown { reason });
+        link.abandon().await.map_err(unknown)
     }
 }

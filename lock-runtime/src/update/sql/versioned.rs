@@ -1,11 +1,15 @@
 //! What `#[derive(Versioned)]` implements.
 
+use std::any::Any;
 use std::fmt::Debug;
+use std::sync::Arc;
 
 use sqlx::error::BoxDynError;
 use sqlx::{Arguments, Database, Encode, FromRow, Type};
 
-use super::Table;
+use super::{Snapshot, Table};
+
+pub(super) type Bound<T = ()> = Result<T, BoxDynError>;
 
 /// A struct that stands for a row with an id and a version. Implement it with the derive.
 #[diagnostic::on_unimplemented(note = "add `#[derive(sqlx::FromRow, Versioned)]` to `{Self}`")]
@@ -13,7 +17,7 @@ pub trait Versioned: Sized + Send + Sync {
     /// The id field's type, or a tuple of them in the order of their declaration.
     type Id: Debug + Send + Sync;
 
-    /// The version field's type.
+    /// The version field's type, or [`NoVersion`] for an `insert_only` row.
     type Version: Version;
 
     #[doc(hidden)]
@@ -27,20 +31,53 @@ pub trait Versioned: Sized + Send + Sync {
 
     #[doc(hidden)]
     fn set_version_of(row: &mut Self, version: Self::Version);
+
+    // A batch keeps rows in memory with these. The defaults are for generic structs, which it cannot
+    // keep, since they may not be `'static`.
+
+    /// The row as a load would give it back. `None` if a field is not `Clone`.
+    #[doc(hidden)]
+    fn copy_of(_: &Self) -> Option<Self> {
+        None
+    }
+
+    /// False if the id is not `PartialEq`.
+    #[doc(hidden)]
+    fn has_id(_: &Self, _: &Self::Id) -> bool {
+        false
+    }
+
+    #[doc(hidden)]
+    fn downcast(_: &dyn Any) -> Option<&Self> {
+        None
+    }
 }
 
-/// A [`Versioned`] struct whose fields `DB` can read and write. The derive implements it.
+/// A [`Versioned`] struct that `DB` can load and insert. The derive implements it.
 #[diagnostic::on_unimplemented(note = "add `#[derive(sqlx::FromRow, Versioned)]` to `{Self}`")]
-pub trait Record<DB: Database>: Versioned + for<'r> FromRow<'r, DB::Row> {
-    /// `column` is a place in the table's columns, here and below.
+pub trait Storable<DB: Database>: Versioned + for<'r> FromRow<'r, DB::Row> {
+    /// `column` is an index into the table's columns, here and below.
     #[doc(hidden)]
-    fn bind_column(row: &Self, column: usize, to: &mut DB::Arguments) -> Result<(), BoxDynError>;
+    fn bind_column(row: &Self, column: usize, to: &mut Sink<'_, DB>) -> Bound;
 
     #[doc(hidden)]
-    fn bind_id(id: &Self::Id, column: usize, to: &mut DB::Arguments) -> Result<(), BoxDynError>;
+    fn bind_id(id: &Self::Id, column: usize, to: &mut Sink<'_, DB>) -> Bound;
 
     #[doc(hidden)]
-    fn bind_version(version: &Self::Version, to: &mut DB::Arguments) -> Result<(), BoxDynError>;
+    fn into_snapshot(_: Self) -> Option<Arc<dyn Snapshot<DB>>> {
+        None
+    }
+}
+
+/// A [`Storable`] struct with a version, so that it can also be saved, deleted and locked. The derive
+/// implements it, unless the struct is `insert_only`.
+#[diagnostic::on_unimplemented(
+    note = "`{Self}` needs `#[derive(sqlx::FromRow, Versioned)]`, and a version: \
+            an `insert_only` row can be inserted and loaded, but not saved, deleted or locked"
+)]
+pub trait Record<DB: Database>: Storable<DB> {
+    #[doc(hidden)]
+    fn bind_version(version: &Self::Version, to: &mut Sink<'_, DB>) -> Bound;
 }
 
 /// The type of a version field: an integer, or an `Option` of one. NULL is always an error.
@@ -84,14 +121,40 @@ impl<V: Version> Version for Option<V> {
     }
 }
 
+/// The version of an `insert_only` row, which has none.
+#[derive(Clone, Copy, Debug)]
+pub struct NoVersion;
+
+#[diagnostic::do_not_recommend]
+impl Version for NoVersion {
+    fn number(self) -> Option<i128> {
+        Some(0)
+    }
+
+    fn next(self) -> Option<Self> {
+        None
+    }
+}
+
+/// Where a field's value goes.
+#[doc(hidden)]
+pub enum Sink<'a, DB: Database> {
+    Arguments(&'a mut DB::Arguments),
+    /// A buffer that is only measured. sqlx does not tell the size of its arguments.
+    Scratch(&'a mut DB::ArgumentBuffer),
+}
+
 /// A value that can be a parameter on `DB`.
 #[doc(hidden)]
 pub trait Bind<DB: Database> {
-    fn bind(&self, to: &mut DB::Arguments) -> Result<(), BoxDynError>;
+    fn bind(&self, to: &mut Sink<'_, DB>) -> Bound;
 }
 
 impl<DB: Database, T: for<'q> Encode<'q, DB> + Type<DB>> Bind<DB> for T {
-    fn bind(&self, to: &mut DB::Arguments) -> Result<(), BoxDynError> {
-        to.add(self)
+    fn bind(&self, to: &mut Sink<'_, DB>) -> Bound {
+        match to {
+            Sink::Arguments(arguments) => arguments.add(self),
+            Sink::Scratch(buffer) => self.encode_by_ref(buffer).map(drop),
+        }
     }
 }

@@ -118,3 +118,56 @@ async fn an_update_called_by_a_body_whose_lease_has_ended_does_not_commit() {
     let _next = locks.lock("orders").acquire().await.unwrap();
     assert_eq!(shop.orders().await, 0);
 }
+
+#[tokio::test]
+async fn a_cancelled_update_leaves_a_lock_delay_only_if_it_cannot_roll_back() {
+    use tokio::sync::Notify;
+
+    #[distributed_lock(key = "with", lock_delay = "20s")]
+    #[optimistic_update(db = pool)]
+    async fn with_database(pool: &Pool, started: &Notify) -> AppResult<()> {
+        started.notify_one();
+        std::future::pending().await
+    }
+
+    #[distributed_lock(key = "without", lock_delay = "20s")]
+    #[optimistic_update]
+    async fn without_database(started: &Notify) -> AppResult<()> {
+        started.notify_one();
+        std::future::pending().await
+    }
+
+    #[distributed_lock(key = "hook", lock_delay = "20s")]
+    #[optimistic_update(db = pool)]
+    async fn in_a_hook(pool: &Pool, started: std::sync::Arc<Notify>) -> AppResult<()> {
+        tx.after_commit(async move {
+            started.notify_one();
+            std::future::pending().await
+        });
+        Ok(())
+    }
+
+    let (shop, locks) = (Shop::open().await, memory().await);
+    let started = std::sync::Arc::new(Notify::new());
+    let calls: [(_, futures_util::future::BoxFuture<_>, _); 3] = [
+        (
+            "with",
+            Box::pin(with_database(&shop.pool, &started)),
+            10_000,
+        ),
+        ("without", Box::pin(without_database(&started)), 100),
+        (
+            "hook",
+            Box::pin(in_a_hook(&shop.pool, started.clone())),
+            100,
+        ),
+    ];
+    for (key, call, wait) in calls {
+        tokio::select! {
+            outcome = locks.scope(call) => panic!("{outcome:?}"),
+            () = started.notified() => {}
+        }
+        let next = locks.lock(key).wait(std::time::Duration::from_millis(wait));
+        assert_eq!(next.acquire().await.is_ok(), key == "with", "{key}");
+    }
+}

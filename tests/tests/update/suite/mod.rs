@@ -1,6 +1,7 @@
 //! What holds on every database. The parent module says which one this is.
 
 mod bad_input;
+pub mod batch;
 mod conditions;
 mod derive;
 mod dropped;
@@ -9,6 +10,7 @@ mod forms;
 mod lent;
 mod locked;
 mod processes;
+mod tables;
 mod versions;
 
 use lock_runtime::optimistic_update;
@@ -59,6 +61,21 @@ impl Shop {
 
     pub async fn orders(&self) -> i64 {
         self.number("SELECT COUNT(*) FROM orders").await
+    }
+
+    /// From now on, each `UPDATE` of an account adds a row to the table `updates`.
+    pub async fn count_updates_of_accounts(&self) {
+        const COUNT: &str = "BEGIN INSERT INTO updates VALUES (1);";
+        const TRIGGER: &str = "CREATE TRIGGER counter AFTER UPDATE ON accounts FOR EACH ROW";
+        self.run("CREATE TABLE updates (n INT)").await;
+        self.run(&match Db::NAME {
+            "PostgreSQL" => format!(
+                "CREATE FUNCTION counter() RETURNS trigger LANGUAGE plpgsql AS '{COUNT} RETURN NULL; END';
+                 {TRIGGER} EXECUTE FUNCTION counter()"
+            ),
+            _ => format!("{TRIGGER} {COUNT} END"),
+        })
+        .await;
     }
 
     /// A rival's update of account 1.

@@ -38,6 +38,7 @@ impl<DB: SqlDatabase> Attempt<DB> {
     /// It must come before the attempt's other statements, and needs an exclusive lease. Its table
     /// is created when missing, by [`fence_schema`](crate::store::Dialect::fence_schema).
     pub async fn fence(&mut self, lease: &Lease) -> Result<(), UpdateError> {
+        self.leave_batch().await;
         self.check_not_failed()
             .map_err(|error| self.explain(error))?;
         if self.session.history.has_worked {

@@ -3,13 +3,13 @@
 use super::SqlDatabase;
 use super::database::Class;
 use crate::update::UpdateError;
-use crate::update::attempt::Failure;
+use crate::update::attempt::Abort;
 
-impl Failure {
+impl Abort {
     pub(super) fn from_driver<DB: SqlDatabase>(error: sqlx::Error) -> Self {
         match Self::noting::<DB>(&error) {
             Self::Final(_) => Self::Final(error.into()),
-            conflict => conflict,
+            retried => retried,
         }
     }
 
@@ -17,6 +17,7 @@ impl Failure {
     pub(super) fn noting<DB: SqlDatabase>(error: &sqlx::Error) -> Self {
         match Class::of::<DB>(error) {
             Class::Conflict => Self::Conflict(error.to_string()),
+            Class::StalePlan => Self::Repeat(error.to_string()),
             Class::MissingTable | Class::Other => Self::Final(UpdateError::database(error)),
         }
     }

@@ -1,0 +1,327 @@
+//! The task that begins and ends the batches of one queue.
+//!
+//! It is a task, and not one of the callers, so that cancelling a call or ceasing to poll it cannot
+//! strand the others.
+
+use std::future::poll_fn;
+use std::mem;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+
+use super::queue::{Batch, BatchQueue, CallId, MOST_CALLS, Mode, Stage, State};
+use super::shared::Shared;
+use super::writes::{Refusal, find_duplicates};
+use crate::update::UpdateError;
+use crate::update::attempt::Abort;
+use crate::update::hooks::Hooks;
+use crate::update::queue::share_turn;
+use crate::update::retry::BACKOFF;
+use crate::update::sql::commit::commit;
+use crate::update::sql::database::Class;
+use crate::update::sql::link::Link;
+use crate::update::sql::{SqlDatabase, pool};
+
+/// A body that takes longer is evicted from its batch.
+const SLOW_BODY: Duration = Duration::from_millis(100);
+
+pub(super) fn start<DB: SqlDatabase>(queue: Arc<BatchQueue<DB>>) {
+    let committer = Committer {
+        queue,
+        members: Vec::new(),
+        has_sent_commit: false,
+        search: None,
+        expects_failures: false,
+        has_retired: false,
+    };
+    tokio::spawn(committer.run());
+}
+
+struct Committer<DB: SqlDatabase> {
+    queue: Arc<BatchQueue<DB>>,
+    /// The members of the closed batch, until they have their verdicts.
+    members: Vec<CallId>,
+    has_sent_commit: bool,
+    search: Option<Search>,
+    /// See [`Shared::expects_failures`].
+    expects_failures: bool,
+    has_retired: bool,
+}
+
+/// The halving of a refused batch, which goes on until the guilty call is found.
+#[derive(Clone, Copy)]
+struct Search {
+    most_calls: usize,
+    last_suspect: CallId,
+}
+
+enum Outcome {
+    Committed,
+    Unknown(String),
+    /// The commit of a batch of one was refused, so the error is that call's own.
+    Failed(Abort),
+    /// Rolled back because of a call that is no member.
+    Spoiled,
+    /// Rolled back because of one of the members, or of these members if any are named.
+    Refused(Vec<CallId>),
+}
+
+impl<DB: SqlDatabase> Committer<DB> {
+    async fn run(mut self) {
+        let mut failed_begins = 0;
+        while self.has_work() {
+            let turn = share_turn(self.queue.id.key).await;
+            match self.begin().await {
+                Some(link) => {
+                    failed_begins = 0;
+                    let shared = self.run_bodies(link).await;
+                    let outcome = self.end(shared).await;
+                    self.give_verdicts(outcome);
+                }
+                None => {
+                    drop(turn);
+                    failed_begins += 1;
+                    sleep(BACKOFF.pause(failed_begins, &mut fastrand::Rng::new())).await;
+                }
+            }
+        }
+    }
+
+    /// If nobody waits, it retires, and the next caller starts another committer.
+    fn has_work(&mut self) -> bool {
+        self.queue.with(|state| {
+            let first = state.waiting.first();
+            self.search
+                .take_if(|search| first > Some(&search.last_suspect));
+            self.has_retired = first.is_none();
+            state.has_committer = !self.has_retired;
+            state.has_committer
+        })
+    }
+
+    async fn begin(&mut self) -> Option<Link<DB>> {
+        let mut link = match pool::acquire(&self.queue.pool).await {
+            Ok(link) => link,
+            Err(error) => {
+                let reason = error.to_string();
+                let mut source = Some(error);
+                self.queue.with(|state| {
+                    while let Some(&id) = state.waiting.first() {
+                        let error = source
+                            .take()
+                            .map_or_else(|| UpdateError::database(&reason), Into::into);
+                        state.call(id).verdict = Some(Err(Abort::Final(error)));
+                        state.move_to(id, Stage::Outside);
+                    }
+                });
+                return None;
+            }
+        };
+        let Err(error) = DB::begin_locking(&mut link, self.queue.id.isolation).await else {
+            return Some(link);
+        };
+        // By itself, the first caller will either succeed or get this error.
+        if Class::of::<DB>(&error) != Class::Conflict {
+            self.queue.with(|state| {
+                if let Some(&id) = state.waiting.first() {
+                    state.call(id).mode = Mode::Alone;
+                    state.move_to(id, Stage::Outside);
+                }
+            });
+        }
+        None
+    }
+
+    /// Returns when the batch has closed, with the transaction unless a body still has it.
+    async fn run_bodies(&mut self, link: Link<DB>) -> Option<Box<Shared<DB>>> {
+        let batch = Batch {
+            shared: Some(Box::new(Shared::new(link, self.expects_failures))),
+            running: None,
+            since: None,
+            members: Vec::new(),
+            most_calls: self.search.map_or(MOST_CALLS, |search| search.most_calls),
+            first_ended: None,
+        };
+        self.queue.with(|state| {
+            state.batch = Some(batch);
+            state.run_next();
+        });
+        let mut patience = SLOW_BODY;
+        while !patience.is_zero() && timeout(patience, closed(&self.queue)).await.is_err() {
+            patience = self.queue.with(|state| {
+                let since = state.batch.as_ref().and_then(|batch| batch.since);
+                let left = SLOW_BODY
+                    .saturating_sub(since.map(|since| since.elapsed()).unwrap_or_default());
+                if left.is_zero() {
+                    state.close();
+                }
+                left
+            });
+        }
+        self.take_batch()
+    }
+
+    fn take_batch(&mut self) -> Option<Box<Shared<DB>>> {
+        let batch = self.queue.with(|state| {
+            state.close();
+            state.batch.take()
+        })?;
+        self.members = batch.members;
+        batch.shared
+    }
+
+    async fn end(&mut self, shared: Option<Box<Shared<DB>>>) -> Outcome {
+        let Some(mut shared) = shared else {
+            self.expects_failures = true;
+            return Outcome::Spoiled;
+        };
+        let is_sound =
+            shared.undo_body().await.is_ok() && shared.send_earlier_writes().await.is_ok();
+        // A body that failed may not have run again yet.
+        self.expects_failures = shared.saw_failure || (self.expects_failures && !is_sound);
+        let outcome = match shared.refusal {
+            Some(Refusal::Duplicate) if self.members.len() > 1 && !shared.link.ran_own_sql => {
+                Outcome::Refused(self.find_duplicates(&mut shared).await.unwrap_or_default())
+            }
+            Some(_) => Outcome::Refused(Vec::new()),
+            None if !is_sound || self.members.is_empty() => Outcome::Spoiled,
+            // Halving also makes the next cancellation less likely to hit the batch.
+            None if self.has_cancelled_writer() => Outcome::Refused(Vec::new()),
+            None => return self.commit(shared.link).await,
+        };
+        shared
+            .link
+            .abandon()
+            .await
+            .map_or_else(Outcome::Unknown, |()| outcome)
+    }
+
+    /// It lets go of the rows first. The search needs a transaction only behind a pooler.
+    async fn find_duplicates(&mut self, shared: &mut Shared<DB>) -> sqlx::Result<Vec<CallId>> {
+        let link = &mut shared.link;
+        link.roll_back().await?;
+        DB::begin(link, self.queue.id.isolation, 1).await?;
+        link.verify().await?;
+        find_duplicates(link, &shared.writes).await
+    }
+
+    fn has_cancelled_writer(&mut self) -> bool {
+        self.queue.with(|state| {
+            let mut stages = self.members.iter().map(|&id| state.call(id).stage);
+            stages.any(|stage| stage == Stage::Cancelled { has_effects: true })
+        })
+    }
+
+    async fn commit(&mut self, link: Link<DB>) -> Outcome {
+        self.has_sent_commit = true;
+        let answer = commit(link, 0, Hooks::default()).await;
+        self.has_sent_commit = false;
+        match answer {
+            Ok(_) => Outcome::Committed,
+            Err(Abort::Final(UpdateError::CommitUnknown { reason })) => Outcome::Unknown(reason),
+            Err(abort) if self.members.len() == 1 => Outcome::Failed(abort),
+            Err(_) => Outcome::Refused(Vec::new()),
+        }
+    }
+
+    fn give_verdicts(&mut self, mut outcome: Outcome) {
+        let members = mem::take(&mut self.members);
+        match (&mut outcome, members.as_slice()) {
+            (Outcome::Refused(guilty), [only]) => {
+                *guilty = vec![*only];
+                self.search = None;
+            }
+            (Outcome::Refused(guilty), [.., last]) if guilty.is_empty() => {
+                self.search = Some(Search {
+                    most_calls: members.len().div_ceil(2),
+                    last_suspect: *last,
+                });
+            }
+            (Outcome::Failed(_), _) => self.search = None,
+            _ => {}
+        }
+        let _unneeded: Vec<_> = self.queue.with(|state| {
+            let verdicts = members
+                .iter()
+                .map(|&id| give_verdict(state, id, &mut outcome));
+            verdicts.flatten().collect()
+        });
+    }
+}
+
+/// Returns what must be dropped outside the queue's mutex.
+fn give_verdict<DB: SqlDatabase>(
+    state: &mut State<DB>,
+    id: CallId,
+    outcome: &mut Outcome,
+) -> Option<Box<dyn Send>> {
+    let call = state.call(id);
+    let mut hooks = Some(mem::take(&mut call.hooks));
+    let repeat = || Abort::Repeat("its batch was rolled back".to_owned());
+    let (verdict, stage) = match outcome {
+        Outcome::Committed => (
+            Ok(hooks.take().unwrap_or_default().committed()),
+            Stage::Outside,
+        ),
+        Outcome::Unknown(reason) => {
+            let reason = reason.clone();
+            (
+                Err(Abort::Final(UpdateError::CommitUnknown { reason })),
+                Stage::Outside,
+            )
+        }
+        Outcome::Failed(abort) => (Err(mem::replace(abort, repeat())), Stage::Outside),
+        Outcome::Spoiled => (Err(repeat()), Stage::Waiting),
+        Outcome::Refused(guilty) => {
+            if guilty.contains(&id) {
+                call.mode = call.mode.max(Mode::Direct);
+            }
+            (Err(repeat()), Stage::Waiting)
+        }
+    };
+    call.verdict = Some(verdict);
+    if let Stage::Cancelled { .. } = call.stage {
+        return Some(Box::new((state.calls.remove(&id), hooks)));
+    }
+    state.move_to(id, stage);
+    hooks.map(|hooks| Box::new(hooks) as _)
+}
+
+async fn closed<DB: SqlDatabase>(queue: &BatchQueue<DB>) {
+    poll_fn(|cx| {
+        queue.with(|state| {
+            if state
+                .batch
+                .as_ref()
+                .is_none_or(|batch| batch.running.is_none())
+            {
+                return Poll::Ready(());
+            }
+            state.committer = Some(cx.waker().clone());
+            Poll::Pending
+        })
+    })
+    .await;
+}
+
+/// Its runtime may shut down while callers on other runtimes wait. One of them starts another.
+impl<DB: SqlDatabase> Drop for Committer<DB> {
+    fn drop(&mut self) {
+        if self.has_retired {
+            return;
+        }
+        drop(self.take_batch());
+        self.give_verdicts(match self.has_sent_commit {
+            true => Outcome::Unknown("the runtime shut down before the answer came".to_owned()),
+            false => Outcome::Spoiled,
+        });
+        self.queue.with(|state| {
+            state.has_committer = false;
+            for id in state.waiting.clone() {
+                state.move_to(id, Stage::Waiting);
+            }
+        });
+    }
+}

@@ -1,0 +1,322 @@
+//! One call's side of a batch.
+
+use std::future::{pending, poll_fn};
+use std::mem;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use sqlx::Pool;
+use tokio::time::timeout;
+
+use super::committer;
+use super::queue::{BatchQueue, CallId, Mode, Stage, State};
+use super::shared::{Sent, Shared};
+use crate::update::attempt::Abort;
+use crate::update::hooks::{DueHooks, Hooks};
+use crate::update::queue::Key;
+use crate::update::request::Isolation;
+use crate::update::sql::SqlDatabase;
+use crate::update::sql::link::Link;
+
+pub struct Member<DB: SqlDatabase> {
+    pub(super) queue: Arc<BatchQueue<DB>>,
+    pub(super) id: CallId,
+    /// The transaction, while an operation of this call uses it.
+    pub(super) shared: Option<Box<Shared<DB>>>,
+    pub(super) mode: Mode,
+    /// No other body has ended in this batch, so a rollback costs nobody else anything.
+    pub(super) is_first: bool,
+    /// When the call's `timeout` runs out, unless that is too far off to say.
+    pub(super) deadline: Option<Instant>,
+    body: Body,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Body {
+    Absent,
+    Running,
+    /// It must run again, whatever it returns.
+    Stopped,
+}
+
+pub enum Admission {
+    InBatch,
+    /// The call needs a transaction of its own, and first a turn in this queue, if one is given.
+    Alone {
+        turn: Option<Key>,
+    },
+}
+
+pub enum Withdrawal<DB: SqlDatabase> {
+    Done,
+    /// The call had the batch to itself, and must roll back as any other call does.
+    RollBack(Link<DB>),
+}
+
+impl<DB: SqlDatabase> Member<DB> {
+    pub fn new(pool: &Pool<DB>, key: Key, isolation: Isolation) -> Self {
+        let queue = BatchQueue::find(pool, key, isolation);
+        Self {
+            id: queue.with(State::add_call),
+            queue,
+            shared: None,
+            mode: Mode::default(),
+            is_first: false,
+            deadline: None,
+            body: Body::Absent,
+        }
+    }
+
+    pub fn link(&mut self) -> Option<&mut Link<DB>> {
+        self.shared.as_mut().map(|shared| &mut shared.link)
+    }
+
+    /// Waits until this call's body may run.
+    pub async fn wait_for_batch(&mut self, wait: Duration) -> Result<Admission, Abort> {
+        self.deadline = Instant::now().checked_add(wait);
+        let admission = timeout(wait, poll_fn(|cx| self.poll_admission(cx.waker()))).await;
+        admission.unwrap_or_else(|_| {
+            Err(Abort::Conflict(
+                "the call was still waiting for its place in a batch".to_owned(),
+            ))
+        })
+    }
+
+    fn poll_admission(&mut self, waker: &std::task::Waker) -> Poll<Result<Admission, Abort>> {
+        let mut needs_committer = false;
+        let admission = self.queue.with(|state| {
+            let call = state.call(self.id);
+            if let Some(Err(abort)) = call.verdict.take() {
+                return Poll::Ready(Err(abort));
+            }
+            call.is_stopped = false;
+            self.mode = self.mode.max(call.mode);
+            match (self.mode, call.stage) {
+                (Mode::Alone, _) => {
+                    return Poll::Ready(Ok(Admission::Alone {
+                        turn: Some(self.queue.id.key),
+                    }));
+                }
+                (Mode::Slow, _) => return Poll::Ready(Ok(Admission::Alone { turn: None })),
+                (_, Stage::Running) => {
+                    self.is_first = state
+                        .batch_of(self.id)
+                        .is_some_and(|batch| batch.members.is_empty());
+                    self.body = Body::Running;
+                    return Poll::Ready(Ok(Admission::InBatch));
+                }
+                (_, Stage::Waiting) => {}
+                _ => state.move_to(self.id, Stage::Waiting),
+            }
+            state.call(self.id).waker = Some(waker.clone());
+            needs_committer = !mem::replace(&mut state.has_committer, true);
+            Poll::Pending
+        });
+        if needs_committer {
+            committer::start(Arc::clone(&self.queue));
+        }
+        admission
+    }
+
+    /// Takes the transaction for one operation, and says whether the body may go on.
+    pub(super) fn borrow(&mut self) -> bool {
+        if self.shared.is_none() {
+            self.shared = self
+                .queue
+                .with(|state| state.batch_of(self.id)?.shared.take());
+        }
+        match &self.shared {
+            None => self.mark_stopped(Mode::Slow),
+            // If the body dropped a statement halfway, only a transaction of its own can cope.
+            Some(shared) if !shared.is_in_step() && shared.refusal.is_none() => {
+                self.mark_stopped(Mode::Alone)
+            }
+            Some(_) => {}
+        }
+        self.body == Body::Running
+    }
+
+    /// If the call was evicted meanwhile, the batch has been given up, and this rolls it back.
+    pub(super) fn give_back(&mut self) {
+        let Some(shared) = self.shared.take() else {
+            return;
+        };
+        let _abandoned = self.queue.with(|state| match state.batch_of(self.id) {
+            Some(batch) => {
+                batch.since.get_or_insert_with(Instant::now);
+                batch.shared.replace(shared)
+            }
+            None => Some(shared),
+        });
+    }
+
+    /// Keeps the present operation from counting as the body's slowness.
+    pub(super) fn pause_clock(&mut self) {
+        self.queue.with(|state| {
+            if let Some(batch) = state.batch_of(self.id) {
+                batch.since = None;
+            }
+        });
+    }
+
+    /// Makes the body run again, in `mode` unless it has come further already.
+    pub(super) fn mark_stopped(&mut self, mode: Mode) {
+        (self.mode, self.body) = (self.mode.max(mode), Body::Stopped);
+        self.queue
+            .with(|state| state.call(self.id).is_stopped = true);
+    }
+
+    /// Parks the body until the watchdog drops it. An error would reach the body's own handling,
+    /// though nothing is wrong with the call.
+    pub(super) async fn stop<Never>(&mut self, mode: Mode) -> Never {
+        self.mark_stopped(mode);
+        pending().await
+    }
+
+    /// How the body must run again after the database has refused deferred writes.
+    pub(super) fn mode_after_refusal(&self) -> Mode {
+        match self
+            .shared
+            .as_ref()
+            .is_some_and(|shared| shared.refusal.is_some())
+        {
+            true => Mode::Deferring,
+            false => Mode::Direct,
+        }
+    }
+
+    /// Adds the body's writes to the batch, and waits for its commit.
+    pub async fn commit(&mut self, hooks: Hooks) -> Result<DueHooks, Abort> {
+        if self.borrow()
+            && let Some(shared) = &mut self.shared
+        {
+            let has_effects = shared.keep_body();
+            return self.join(has_effects, hooks).await;
+        }
+        Err(repeat())
+    }
+
+    /// Undoes the body. Its outcome may rest on other bodies' writes, so this waits for their commit.
+    pub async fn withdraw(&mut self) -> Result<Withdrawal<DB>, Abort> {
+        if self.body == Body::Absent {
+            return Ok(Withdrawal::Done);
+        }
+        if self.borrow() {
+            self.try_own_writes().await;
+        }
+        let Some(shared) = &mut self.shared else {
+            return Err(self.leave());
+        };
+        let had_savepoint = shared.sent == Sent::AfterSavepoint;
+        let is_undone = shared.undo_body().await.is_ok();
+        match (is_undone, self.body) {
+            (true, Body::Running) => {
+                return self
+                    .join(false, Hooks::default())
+                    .await
+                    .map(|_| Withdrawal::Done);
+            }
+            (false, Body::Running) if self.is_first && shared.is_in_step() => {
+                let link = self.shared.take().map(|shared| shared.link);
+                self.end_body(Stage::Outside);
+                return Ok(link.map_or(Withdrawal::Done, Withdrawal::RollBack));
+            }
+            // Even a savepoint did not contain it, so it would ruin the next batch too.
+            (false, _) if had_savepoint => self.mode = self.mode.max(Mode::Alone),
+            _ => {}
+        }
+        Err(self.leave())
+    }
+
+    /// Alone, a body whose write is refused would have got that error before it came to its own.
+    async fn try_own_writes(&mut self) {
+        let Some(shared) = self.shared.as_mut() else {
+            return;
+        };
+        let is_right = match shared.link.has_failed {
+            // The statement that failed may have needed a write that was still deferred.
+            true => shared.writes.is_empty(),
+            false => !shared.has_own_writes() || shared.send_all_writes(true).await.is_ok(),
+        };
+        if !is_right {
+            self.mark_stopped(self.mode_after_refusal());
+        }
+    }
+
+    /// Becomes a member of the batch, starts the next body, and waits for the verdict.
+    async fn join(&mut self, has_effects: bool, mut hooks: Hooks) -> Result<DueHooks, Abort> {
+        let has_joined = self.queue.with(|state| {
+            let Some(batch) = state.batch_of(self.id) else {
+                return false;
+            };
+            batch.shared = self.shared.take();
+            batch.members.push(self.id);
+            let call = state.call(self.id);
+            (call.stage, call.mode) = (Stage::Ended { has_effects }, self.mode);
+            mem::swap(&mut call.hooks, &mut hooks);
+            state.run_next();
+            true
+        });
+        if !has_joined {
+            self.mode = Mode::Slow;
+            return Err(self.leave());
+        }
+        self.body = Body::Absent;
+        poll_fn(|cx| {
+            self.queue.with(|state| {
+                let call = state.call(self.id);
+                let verdict = call.verdict.take();
+                if verdict.is_none() {
+                    call.waker = Some(cx.waker().clone());
+                }
+                verdict.map_or(Poll::Pending, Poll::Ready)
+            })
+        })
+        .await
+    }
+
+    /// Closes the batch without this call, which keeps its place for the next one.
+    fn leave(&mut self) -> Abort {
+        self.give_back();
+        self.end_body(if self.mode < Mode::Alone {
+            Stage::Waiting
+        } else {
+            Stage::Outside
+        });
+        repeat()
+    }
+
+    fn end_body(&mut self, next: Stage) {
+        self.body = Body::Absent;
+        self.queue.with(|state| {
+            if state.batch_of(self.id).is_some() {
+                state.close();
+                state.move_to(self.id, next);
+            }
+        });
+    }
+}
+
+fn repeat() -> Abort {
+    Abort::Repeat("the body had to leave its batch".to_owned())
+}
+
+/// A running body is undone by the committer. One that has ended keeps the batch from committing,
+/// unless the `COMMIT` has been sent.
+impl<DB: SqlDatabase> Drop for Member<DB> {
+    fn drop(&mut self) {
+        self.give_back();
+        let _call = self.queue.with(|state| {
+            match state.call(self.id).stage {
+                Stage::Ended { has_effects } => {
+                    state.call(self.id).stage = Stage::Cancelled { has_effects };
+                    return None;
+                }
+                Stage::Running => state.close(),
+                _ => drop(state.waiting.remove(&self.id)),
+            }
+            state.calls.remove(&self.id)
+        });
+    }
+}

@@ -1,0 +1,255 @@
+//! Deferred writes, and the few statements that store them.
+
+use std::sync::Arc;
+
+use hashbrown::{HashMap, HashSet};
+use sqlx::AssertSqlSafe;
+
+use super::queue::CallId;
+use crate::store::Dialect;
+use crate::update::sql::history::RowName;
+use crate::update::sql::link::Link;
+use crate::update::sql::statement::Statement;
+use crate::update::sql::versioned::Bound;
+use crate::update::sql::{Sink, Snapshot, SqlDatabase, Table};
+
+/// Far below every database's limit, because each connection keeps its statements prepared.
+const MOST_PARAMETERS: usize = 2048;
+
+/// Well below MySQL's `max_allowed_packet`. A larger row gets a statement to itself.
+const MOST_BYTES: usize = 256 * 1024;
+
+pub(super) struct Write<DB: SqlDatabase> {
+    pub call: CallId,
+    pub name: RowName,
+    pub row: Arc<dyn Snapshot<DB>>,
+    /// For a save, the row as it was before. An insert has none.
+    pub replaces: Option<Arc<dyn Snapshot<DB>>>,
+    pub bytes: usize,
+}
+
+/// Why deferred writes were not stored. The caller whose fault it is gets the real error later.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Refusal {
+    Duplicate,
+    Other,
+}
+
+/// What one `UPDATE` or `INSERT` does.
+enum Change<'a, DB: SqlDatabase> {
+    Update {
+        before: &'a dyn Snapshot<DB>,
+        last: &'a Write<DB>,
+    },
+    Insert(Vec<&'a Write<DB>>),
+}
+
+/// Sends one update for each row and one insert for each table, in the order of their first writes.
+pub(super) async fn send<DB: SqlDatabase>(
+    link: &mut Link<DB>,
+    writes: &[Write<DB>],
+) -> Result<(), Refusal> {
+    let changes = merge(writes, link.facts.capabilities.inserts_rows_together);
+    let mut rest = changes.as_slice();
+    while !rest.is_empty() {
+        let together;
+        (together, rest) = rest.split_at(fitting_one_statement(rest));
+        let is_complete = match together {
+            [only] => {
+                let statement =
+                    Statement::of_fields(AssertSqlSafe(only.sql(1)), |to| only.bind(to));
+                let stored = link.execute(statement).await;
+                stored.map(|rows| rows == only.rows() as u64)
+            }
+            several => {
+                let answer = link.fetch_optional(combine(several)).await;
+                answer.map(|row| row.is_some())
+            }
+        };
+        match is_complete {
+            Ok(true) => {}
+            Err(sqlx::Error::Database(error)) if error.is_unique_violation() => {
+                return Err(Refusal::Duplicate);
+            }
+            Ok(false) | Err(_) => return Err(Refusal::Other),
+        }
+    }
+    Ok(())
+}
+
+/// The calls that insert an id which is stored already, or which an earlier call inserts. This is
+/// only a shortcut: halving the batch would find them too.
+pub(super) async fn find_duplicates<DB: SqlDatabase>(
+    link: &mut Link<DB>,
+    writes: &[Write<DB>],
+) -> sqlx::Result<Vec<CallId>> {
+    let mut taken = HashSet::new();
+    let mut calls = Vec::new();
+    for change in merge(writes, true) {
+        let table = change.table();
+        let Change::Insert(inserts) = change else {
+            continue;
+        };
+        if table.has_generated_id() {
+            continue;
+        }
+        let sql = AssertSqlSafe(table.select_several::<DB>(inserts.len()));
+        let select = Statement::of_fields(sql, |to| {
+            inserts
+                .iter()
+                .try_for_each(|insert| bind(&*insert.row, table.ids(), to))
+        });
+        for stored in link.fetch_all(select).await? {
+            taken.insert(inserts[0].row.name_of(&stored)?);
+        }
+        let duplicates = inserts
+            .iter()
+            .filter(|insert| !taken.insert(insert.name.clone()));
+        calls.extend(duplicates.map(|insert| insert.call));
+    }
+    Ok(calls)
+}
+
+fn merge<DB: SqlDatabase>(writes: &[Write<DB>], inserts_together: bool) -> Vec<Change<'_, DB>> {
+    let mut changes = Vec::new();
+    let mut updates: HashMap<&RowName, usize> = HashMap::new();
+    // For each table, the index of its latest insert, and the bytes in that.
+    let mut inserts: HashMap<&str, (usize, usize)> = HashMap::new();
+    for write in writes {
+        let next = changes.len();
+        if let Some(before) = write.replaces.as_deref() {
+            match changes.get_mut(*updates.entry(&write.name).or_insert(next)) {
+                Some(Change::Update { last, .. }) => *last = write,
+                _ => changes.push(Change::Update {
+                    before,
+                    last: write,
+                }),
+            }
+            continue;
+        }
+        let (index, bytes) = inserts.entry(write.name.table).or_insert((next, 0));
+        *bytes += write.bytes;
+        let width = write.row.table().inserted().count();
+        match changes.get_mut(*index) {
+            Some(Change::Insert(rows))
+                if inserts_together
+                    && *bytes <= MOST_BYTES
+                    && (1..=MOST_PARAMETERS).contains(&((rows.len() + 1) * width)) =>
+            {
+                rows.push(write);
+            }
+            _ => {
+                (*index, *bytes) = (next, write.bytes);
+                changes.push(Change::Insert(vec![write]));
+            }
+        }
+    }
+    changes
+}
+
+/// How many of these go in the next statement. Only Postgres can make several changes in one, which
+/// saves round trips while the rows are locked.
+fn fitting_one_statement<DB: SqlDatabase>(changes: &[Change<'_, DB>]) -> usize {
+    if DB::DIALECT != Dialect::Postgres {
+        return 1;
+    }
+    let (mut parameters, mut bytes) = (0, 0);
+    let fitting = changes.iter().take_while(|change| {
+        parameters += change.parameters();
+        bytes += change.bytes();
+        parameters <= MOST_PARAMETERS && bytes <= MOST_BYTES
+    });
+    fitting.count().max(1)
+}
+
+/// One statement, which returns a row only if each change has matched as many rows as it should.
+fn combine<DB: SqlDatabase>(changes: &[Change<'_, DB>]) -> Statement<DB> {
+    let (mut steps, mut checks, mut first) = (Vec::new(), Vec::new(), 1);
+    for (index, change) in changes.iter().enumerate() {
+        steps.push(format!(
+            "lock_write_{index} AS ({} RETURNING 1)",
+            change.sql(first)
+        ));
+        checks.push(format!(
+            "(SELECT count(*) FROM lock_write_{index}) = {}",
+            change.rows()
+        ));
+        first += change.parameters();
+    }
+    let sql = format!(
+        "WITH {} SELECT 1 WHERE {}",
+        steps.join(", "),
+        checks.join(" AND ")
+    );
+    Statement::of_fields(AssertSqlSafe(sql), |to| {
+        changes.iter().try_for_each(|change| change.bind(to))
+    })
+}
+
+impl<DB: SqlDatabase> Change<'_, DB> {
+    fn table(&self) -> &'static Table {
+        match self {
+            Self::Update { before, .. } => before.table(),
+            Self::Insert(inserts) => inserts[0].row.table(),
+        }
+    }
+
+    fn rows(&self) -> usize {
+        match self {
+            Self::Update { .. } => 1,
+            Self::Insert(inserts) => inserts.len(),
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Update { last, .. } => last.bytes,
+            Self::Insert(inserts) => inserts.iter().map(|insert| insert.bytes).sum(),
+        }
+    }
+
+    fn parameters(&self) -> usize {
+        let table = self.table();
+        match self {
+            Self::Update { .. } => table
+                .updated()
+                .chain(table.ids())
+                .chain(table.versions())
+                .count(),
+            Self::Insert(inserts) => inserts.len() * table.inserted().count(),
+        }
+    }
+
+    fn sql(&self, first_parameter: usize) -> String {
+        match self {
+            Self::Update { .. } => self.table().update::<DB>(first_parameter),
+            Self::Insert(inserts) => self.table().insert::<DB>(inserts.len(), first_parameter),
+        }
+    }
+
+    fn bind(&self, to: &mut Sink<'_, DB>) -> Bound {
+        let table = self.table();
+        match self {
+            Self::Update { before, last } => {
+                bind(&*last.row, table.updated(), to)?;
+                bind(*before, table.ids().chain(table.versions()), to)
+            }
+            Self::Insert(inserts) => inserts
+                .iter()
+                .try_for_each(|insert| bind(&*insert.row, table.inserted(), to)),
+        }
+    }
+}
+
+/// About how large the row is in a statement. An error means that it cannot be encoded.
+pub(super) fn measure<DB: SqlDatabase>(row: &dyn Snapshot<DB>) -> Bound<usize> {
+    DB::measure(|buffer| bind(row, row.table().inserted(), &mut Sink::Scratch(buffer)))
+}
+
+fn bind<DB: SqlDatabase, Column>(
+    row: &dyn Snapshot<DB>,
+    mut columns: impl Iterator<Item = (usize, Column)>,
+    to: &mut Sink<'_, DB>,
+) -> Bound {
+    columns.try_for_each(|(index, _)| row.bind(index, to))
+}

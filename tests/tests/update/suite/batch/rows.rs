@@ -1,0 +1,212 @@
+//! What a body sees of the bodies before it.
+
+use futures_util::TryStreamExt;
+use futures_util::future::join_all;
+use lock_runtime::{UpdateError, Versioned, optimistic_update};
+use sqlx::{Database, Executor};
+
+use super::super::{Db, Pool, Shop, order};
+use super::{Order, batched, between_sales, sell_on};
+use crate::{Account, AppError, AppResult, sql};
+
+#[tokio::test]
+async fn a_bodys_own_sql_sees_earlier_writes_and_later_loads_see_its_changes() {
+    let shop = Shop::open().await;
+    shop.run("CREATE VIEW totals AS SELECT balance, (SELECT COUNT(*) FROM orders) AS sold FROM accounts WHERE id = 1").await;
+    let restock = batched(&shop.pool, |tx| {
+        Box::pin(async move {
+            sell_on(tx, 3).await?;
+            let seen: (i64, i64) = sqlx::query_as("SELECT * FROM totals")
+                .fetch_one(&mut *tx)
+                .await?;
+            tx.checked("UPDATE accounts SET balance = 500, version = version + 1 WHERE id = 1")
+                .await?;
+            Ok(seen)
+        })
+    });
+    let (_, seen, after) = between_sales(&shop, restock).await;
+    assert_eq!((seen.unwrap(), after), ((98, 2), 499));
+}
+
+#[tokio::test]
+async fn a_body_that_needs_the_transaction_to_itself_gets_one() {
+    let shop = Shop::open().await;
+    for need in ["connection", "savepoint", "dropped stream"] {
+        let body = batched(&shop.pool, move |tx| {
+            Box::pin(async move {
+                sell_on(tx, 3).await?;
+                match need {
+                    "connection" => order(tx.connection(), 4).await?,
+                    "savepoint" => {
+                        _ = tx
+                            .execute("SAVEPOINT mine; INSERT INTO orders VALUES (4)")
+                            .await?
+                    }
+                    _ => {
+                        tx.fetch("SELECT id FROM accounts").try_next().await?;
+                        order(&mut *tx, 4).await?;
+                    }
+                }
+                Ok(())
+            })
+        });
+        between_sales(&shop, body).await.1.unwrap();
+        assert_eq!(
+            (shop.balance(1).await, shop.orders().await),
+            (97, 4),
+            "{need}"
+        );
+        shop.run("DELETE FROM orders; UPDATE accounts SET balance = 100")
+            .await;
+    }
+}
+
+#[tokio::test]
+async fn inserted_and_deleted_rows_are_seen_and_a_stale_form_is_not_saved() {
+    let shop = Shop::open().await;
+    let body = batched(&shop.pool, |tx| {
+        Box::pin(async move {
+            tx.load::<Order>(1).await?;
+            let old: Account = tx.load(2).await?;
+            tx.delete(&old).await?;
+            assert!(matches!(
+                tx.load::<Account>(2).await,
+                Err(UpdateError::NotFound { .. })
+            ));
+            tx.insert(&Account { balance: 7, ..old }).await?;
+            Ok(tx.load::<Account>(2).await?.balance)
+        })
+    });
+    assert_eq!(between_sales(&shop, body).await.1.unwrap(), 7);
+
+    shop.run("DELETE FROM orders; UPDATE accounts SET version = 0")
+        .await;
+    let form = batched(&shop.pool, |tx| {
+        Box::pin(async move {
+            Ok(tx
+                .save(&mut Account {
+                    id: 1,
+                    balance: 0,
+                    version: 0,
+                })
+                .await?)
+        })
+    });
+    let (_, form, after) = between_sales(&shop, form).await;
+    assert!(matches!(
+        form,
+        Err(AppError::Update(UpdateError::Conflict { .. }))
+    ));
+    assert_eq!(after, 96);
+}
+
+#[tokio::test]
+async fn another_struct_for_the_table_sees_the_same_row_even_if_it_cannot_be_copied() {
+    #[derive(sqlx::Type)]
+    #[sqlx(transparent)]
+    struct Money(i64);
+
+    #[derive(sqlx::FromRow, Versioned)]
+    #[versioned(table = "accounts")]
+    struct Purse {
+        id: i64,
+        balance: Money,
+        version: i64,
+    }
+
+    let shop = Shop::open().await;
+    let double = batched(&shop.pool, |tx| {
+        Box::pin(async move {
+            let mut purse: Purse = tx.load(1).await?;
+            purse.balance.0 *= 2;
+            Ok(tx.save(&mut purse).await?)
+        })
+    });
+    assert_eq!(between_sales(&shop, double).await.2, 197);
+}
+
+#[tokio::test]
+async fn generated_columns_are_read_again_and_ids_compare_as_the_database_does() {
+    #[derive(sqlx::FromRow, Versioned)]
+    #[versioned(table = "tallies")]
+    struct Tally {
+        id: String,
+        n: i64,
+        #[versioned(readonly)]
+        twice: i64,
+        version: i64,
+        #[sqlx(skip)]
+        is_touched: bool,
+    }
+
+    #[optimistic_update(db = pool, key = "tally", batch)]
+    async fn count(pool: &Pool, id: &str) -> AppResult<i64> {
+        let mut tally: Tally = tx.load(id).await?;
+        assert!(!std::mem::replace(&mut tally.is_touched, true));
+        tally.n += 1;
+        tx.save(&mut tally).await?;
+        Ok(tally.twice)
+    }
+
+    let shop = Shop::open().await;
+    let collation = match Db::NAME {
+        "SQLite" => "COLLATE NOCASE",
+        "MySQL" => "",
+        _ => {
+            shop.run("CREATE COLLATION folding (provider = icu, locale = 'und-u-ks-level2', deterministic = false)").await;
+            "COLLATE folding"
+        }
+    };
+    shop.run(&format!(
+        "CREATE TABLE tallies (id VARCHAR(9) {collation} PRIMARY KEY, n BIGINT, version BIGINT,
+             twice BIGINT GENERATED ALWAYS AS (n * 2) STORED);
+         INSERT INTO tallies (id, n, version) VALUES ('a', 0, 0)"
+    ))
+    .await;
+    let seen = join_all(["a", "a", "A", "a"].map(|id| count(&shop.pool, id))).await;
+    assert_eq!(
+        Vec::from_iter(seen.into_iter().map(Result::unwrap)),
+        [0, 2, 4, 6]
+    );
+}
+
+#[tokio::test]
+async fn a_batch_stays_within_the_limits_on_parameters_and_packets() {
+    #[derive(sqlx::FromRow, Versioned)]
+    #[versioned(table = "notes", insert_only)]
+    struct Note {
+        id: i64,
+        body: String,
+    }
+
+    #[optimistic_update(db = pool, key = "notes", batch, timeout = "120s")]
+    async fn write(pool: &Pool, ids: std::ops::Range<i64>, bytes: usize) -> AppResult<()> {
+        for id in ids {
+            tx.insert(&Note {
+                id,
+                body: "x".repeat(bytes),
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
+    let shop = Shop::open().await;
+    shop.run("CREATE TABLE notes (id BIGINT PRIMARY KEY, body TEXT)")
+        .await;
+    for (calls, rows, bytes) in [(70, 500, 1), (350, 1, 60_000)] {
+        let calls = (0..calls).map(|call| write(&shop.pool, call * rows..(call + 1) * rows, bytes));
+        let stored = rows
+            * join_all(calls)
+                .await
+                .into_iter()
+                .map(Result::unwrap)
+                .count() as i64;
+        let deleted = shop
+            .pool
+            .execute(sql("DELETE FROM notes".to_owned()))
+            .await
+            .unwrap();
+        assert_eq!(deleted.rows_affected(), stored as u64);
+    }
+}
