@@ -48,6 +48,7 @@ for store; do
             ;;
         faults)
             need_postgres
+            need mariadb-server mariadbd
             need faketime faketime
             ;;
         *)

@@ -18,6 +18,14 @@ pub fn now() -> Time {
     time.expect("the system has a monotonic clock").into()
 }
 
+/// Waits for something that may not happen. If that is wrong, the checker will say so.
+pub fn wait_up_to(limit: Duration, is_done: impl Fn() -> bool) {
+    let end = now() + limit;
+    while !is_done() && now() < end {
+        std::thread::sleep(Duration::from_millis(250));
+    }
+}
+
 /// Unique in a run.
 pub type CallId = i64;
 
@@ -42,7 +50,7 @@ pub struct Call {
     pub end: Option<(Time, Outcome)>,
 }
 
-/// A time during all of which the runtime claimed that a call held its keys.
+/// A span of time throughout which the runtime claimed that a call held its keys.
 ///
 /// A process can be frozen between the runtime's check and the body's reading of the clock. So the
 /// start is read after the first check, and the end before the last one. For a body of one step,
@@ -67,6 +75,11 @@ pub enum Outcome {
     Panicked,
     Fenced,
     CommitUnknown,
+    SoldOut,
+    /// A sale's body returned an error of its own, after its writes.
+    Declined,
+    /// An update timed out or lost its database. The checker demands a cause for it.
+    Unavailable,
     /// An error that nothing in the run should cause.
     Unexpected(String),
 }
@@ -76,6 +89,45 @@ pub enum Outcome {
 pub struct Injection {
     pub fault: Fault,
     pub during: RangeInclusive<Time>,
+    pub loss: Option<Loss>,
+}
+
+/// The store lost writes that it had acknowledged, at some moment of `during`.
+#[derive(Clone, Debug, Serialize)]
+pub struct Loss {
+    pub during: RangeInclusive<Time>,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub enum Cause {
+    /// Redis came back empty or was flushed. Any client that knew it before keeps everyone out.
+    Emptied,
+    /// A client that knew the old primary notices, but a new client may get in before it does.
+    LaggingRedisReplica,
+    /// A client may notice that tokens are missing, but nothing assures it.
+    LaggingSqlReplica,
+}
+
+/// An `UPDATE` of a counter, as the database saw it.
+#[derive(Clone, Debug, Serialize)]
+pub struct CounterWrite {
+    pub call: CallId,
+    pub landed: Time,
+    /// The call that had written the counter last.
+    pub previous_call: CallId,
+    /// One, unless the counter was written between this call's read and its write.
+    pub increase: i64,
+}
+
+/// The shop's tables at the end. A stock row goes by its key, as in [`Call::keys`].
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Sales {
+    /// The call and the key of each order.
+    pub orders: Vec<(CallId, String)>,
+    pub stock: BTreeMap<String, i64>,
+    /// How many updates of a stock row stood for several sales.
+    pub batches: usize,
 }
 
 /// A row that a transfer committed.
@@ -97,8 +149,8 @@ pub struct History {
     pub calls: BTreeMap<CallId, Call>,
     pub faults: Vec<Injection>,
     /// When the last fault had been healed.
-    pub calm: Time,
-    /// The workers that lived then.
+    pub healed: Time,
+    /// The workers that were alive at that time.
     pub survivors: Vec<u32>,
     /// The survivors that had not made all their last calls in time.
     pub unfinished: Vec<u32>,
@@ -106,6 +158,8 @@ pub struct History {
     pub crashes: Vec<u32>,
     pub payments: Vec<Payment>,
     pub balances: Vec<i64>,
+    pub counter_writes: Vec<CounterWrite>,
+    pub sales: Sales,
     /// What the store still held at the end.
     pub residue: Vec<String>,
     pub logs: BTreeMap<u32, String>,
@@ -132,5 +186,12 @@ impl History {
 impl Call {
     pub fn outcome(&self) -> Option<&Outcome> {
         self.end.as_ref().map(|(_, outcome)| outcome)
+    }
+}
+
+impl Injection {
+    /// Whether it was in force at any time from `start` to `end`.
+    pub fn overlaps(&self, start: Time, end: Time) -> bool {
+        *self.during.start() <= end && *self.during.end() >= start
     }
 }

@@ -1,13 +1,17 @@
-//! The fault run: worker processes call guarded functions and record what happens, a nemesis harms
-//! them, their links and the store, and a checker holds the record to the promises.
+//! The fault run. Worker processes call guarded functions and record what happens. A nemesis (the
+//! word is Jepsen's) injects faults into them, their links and the store. A checker then compares
+//! the recorded history with the guarantees.
 
 mod bank;
 mod checker;
-mod crew;
 mod history;
+mod link;
 mod nemesis;
 mod report;
 mod run;
+mod shop;
+mod store;
+mod supervisor;
 mod worker;
 mod workload;
 
@@ -15,9 +19,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
-use lock_tests::Kind;
 
-/// Runs every lock mode and fenced transfers under faults, and checks the history.
+use crate::store::Store;
+
+/// Runs every lock mode, plain writes, fenced transfers and batched sales under faults, and checks the history.
 #[derive(Parser)]
 #[command(name = "tests/faults.sh", bin_name = "tests/faults.sh")]
 struct Arguments {
@@ -29,26 +34,26 @@ struct Arguments {
     seconds: u32,
     /// Only this store; may be repeated
     #[arg(long, value_name = "NAME")]
-    store: Vec<Kind>,
-    /// Run all the stores at once
+    store: Vec<Store>,
+    /// Run all the stores at once, not two at a time
     #[arg(long)]
     together: bool,
 }
 
 fn main() -> ExitCode {
-    if let Some(orders) = worker::Orders::received() {
-        worker::main(orders);
+    if let Some(config) = worker::Config::from_environment() {
+        worker::main(config);
     }
     let mut arguments = Arguments::parse();
     if arguments.store.is_empty() {
-        arguments.store = Kind::value_variants().to_vec();
+        arguments.store = Store::value_variants().to_vec();
     }
     let seed = arguments.seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
     let length = Duration::from_secs(arguments.seconds.into());
     println!("seed {seed}, {length:?} on each store");
 
     let passes = move |store| report::publish(store, seed, &run::run(store, seed, length));
-    let at_once = if arguments.together { usize::MAX } else { 1 };
+    let at_once = if arguments.together { usize::MAX } else { 2 };
     let mut failures = 0;
     for stores in arguments.store.chunks(at_once) {
         let start = |&store| std::thread::spawn(move || passes(store));

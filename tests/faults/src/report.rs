@@ -2,19 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
-
-use lock_tests::Kind;
+use std::mem::discriminant;
 
 use crate::checker::{Violation, check};
 use crate::history::History;
+use crate::store::Store;
+use crate::workload::Workload;
 
-const MOST_SHOWN: usize = 10;
+const SHOWN_OF_EACH_KIND: usize = 4;
 
-/// Checks a history, prints the result, and says whether it passed. A failed one is kept.
-pub fn publish(store: Kind, seed: u64, history: &History) -> bool {
-    let store = format!("{store:?}").to_lowercase();
+/// Checks a history, prints the result, and says whether it passed. A failed one is saved as JSON.
+pub fn publish(store: Store, seed: u64, history: &History) -> bool {
     let verdict = check(history);
-    let calls = history.calls.values();
+    let (sales, calls): (Vec<_>, Vec<_>) = history
+        .calls
+        .values()
+        .partition(|call| call.workload == Workload::Sale);
+    let calls = calls.into_iter();
     let bodies = calls.clone().filter(|call| call.hold.is_some());
     let killed = calls.clone().filter(|call| call.end.is_none());
     let killed = killed.map(|call| {
@@ -34,11 +38,18 @@ pub fn publish(store: Kind, seed: u64, history: &History) -> bool {
         tally("killed", killed),
         tally("bodies", bodies.map(|call| call.workload)),
         format!("  payments    {}", history.payments.len()),
-        tally("forgotten", verdict.forgotten.iter().map(Forgotten::of)),
+        tally("sales", sales.iter().filter_map(|call| call.outcome())),
+        format!(
+            "  orders      {} ({} batches, on {:?})",
+            history.sales.orders.len(),
+            history.sales.batches,
+            store.shop()
+        ),
+        format!("  late writes {}", verdict.late_writes),
+        tally("forgotten", verdict.forgotten.iter()),
         format!("  violations  {}", verdict.violations.len()),
     ];
-    let shown = verdict.violations.iter().take(MOST_SHOWN);
-    lines.extend(shown.map(|violation| format!("    {violation}")));
+    lines.extend(examples(&verdict.violations));
 
     let passed = verdict.violations.is_empty();
     if !passed {
@@ -58,19 +69,20 @@ enum Role {
     Waiter,
 }
 
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Forgotten {
-    Hold,
-    MinimumHold,
-}
-
-impl Forgotten {
-    fn of(breach: &Violation) -> Self {
-        match breach {
-            Violation::MinimumHoldCut(..) => Self::MinimumHold,
-            _ => Self::Hold,
+/// The first few violations of each kind, so that a common kind does not hide a rare one.
+fn examples(violations: &[Violation]) -> Vec<String> {
+    let mut rest: Vec<_> = violations.iter().collect();
+    let mut lines = Vec::new();
+    while let Some(kind) = rest.first().map(|&violation| discriminant(violation)) {
+        let mut alike = rest.extract_if(.., |violation| discriminant(*violation) == kind);
+        let shown = alike.by_ref().take(SHOWN_OF_EACH_KIND);
+        lines.extend(shown.map(|violation| format!("    {violation}")));
+        match alike.count() {
+            0 => {}
+            more => lines.push(format!("    and {more} more like these")),
         }
     }
+    lines
 }
 
 fn tally<T: Debug + Ord>(title: &str, items: impl Iterator<Item = T>) -> String {

@@ -1,4 +1,4 @@
-//! The kinds of call that workers make, and the terms that the checker knows them by.
+//! The kinds of call that workers make, and their lock options, which the checker needs too.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ pub const TTL: Duration = Duration::from_secs(2);
 pub const BRIEF_TTL: Duration = Duration::from_millis(300);
 pub const WAIT: Duration = Duration::from_secs(10);
 pub const PERMITS: u32 = 3;
-/// Longer than a failover takes, so that one that forgets a job shows.
+/// Longer than a failover takes, so that a minimum hold which is lost in one gets noticed.
 pub const MINIMUM_HOLD: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -29,12 +29,16 @@ pub enum Workload {
     Job,
     /// A fenced update under the locks of two accounts.
     Transfer,
-    /// A transfer that may dawdle past its lease, and then goes on. Only the fence can stop it.
+    /// A transfer that may sleep past its lease, and then goes on. Only the fence can stop it.
     CarelessTransfer,
+    /// Reads a counter and writes it back, with no transaction or fence. Only the lock protects it.
+    PlainWrite,
+    /// A batched update that takes one from a stock row and stores an order. It needs no lock.
+    Sale,
 }
 
 impl Workload {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::Write,
         Self::Read,
         Self::WriteSeveral,
@@ -43,10 +47,16 @@ impl Workload {
         Self::Job,
         Self::Transfer,
         Self::CarelessTransfer,
+        Self::PlainWrite,
+        Self::Sale,
     ];
 
     pub fn is_exclusive(self) -> bool {
         !matches!(self, Self::Read | Self::Permit)
+    }
+
+    pub fn is_transfer(self) -> bool {
+        matches!(self, Self::Transfer | Self::CarelessTransfer)
     }
 
     pub fn excludes(self, other: Self) -> bool {

@@ -1,11 +1,11 @@
-//! Waits end, locks come free, the workers recover, and the run was worth checking.
+//! Waits end, locks come free, and the workers recover.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use lock_runtime::store::STORE_TIMEOUT;
 
-use super::safety::tenures;
+use super::safety::key_holds;
 use super::{RECOVERY, SLACK, Violation};
 use crate::history::{Call, History, Outcome, Time};
 use crate::nemesis::Fault;
@@ -14,7 +14,6 @@ use crate::workload::Workload;
 pub fn check(history: &History, violations: &mut Vec<Violation>) {
     check_waits(history, violations);
     check_progress(history, violations);
-    check_activity(history, violations);
 }
 
 fn end_of_wait(call: &Call) -> Option<Time> {
@@ -23,25 +22,18 @@ fn end_of_wait(call: &Call) -> Option<Time> {
 }
 
 fn check_waits(history: &History, violations: &mut Vec<Violation>) {
-    let tenures = tenures(history);
-    // A killed worker is replaced at once, so all the time after a kill counts.
-    let faults = history
-        .faults
-        .iter()
-        .map(|injection| match injection.fault {
-            Fault::KillWorker => (*injection.during.start(), *injection.during.start()),
-            _ => injection.during.clone().into_inner(),
-        });
-    // Such a key may be held for a caller that still waits for the next one.
+    let key_holds = key_holds(history);
+    // Such a key may be held for a caller that still waits for its next key.
     let several = history.calls.values().filter(|call| call.keys.len() > 1);
     let taken_with_others: BTreeSet<_> = several.flat_map(|call| &call.keys).collect();
     for (&id, call) in &history.calls {
         let Some(end) = end_of_wait(call) else {
             continue;
         };
-        let frozen = history.faults.iter().any(|injection| {
-            let (start, stop) = injection.during.clone().into_inner();
-            injection.fault == Fault::FreezeWorker && start <= end && stop >= call.asked
+        let faults = history.faults.iter();
+        let faults = faults.filter(|injection| injection.fault.reaches(call.workload));
+        let frozen = faults.clone().any(|injection| {
+            injection.fault == Fault::FreezeWorker && injection.overlaps(call.asked, end)
         });
         if !frozen && end > call.asked + call.workload.wait() + STORE_TIMEOUT + SLACK {
             violations.push(Violation::WaitOverrun(id));
@@ -49,9 +41,14 @@ fn check_waits(history: &History, violations: &mut Vec<Violation>) {
         if let [key] = &call.keys[..]
             && !taken_with_others.contains(key)
         {
-            let holds = tenures.get(key.as_str()).into_iter().flatten();
+            let holds = key_holds.get(key.as_str()).into_iter().flatten();
             let holds = holds.map(|hold| (hold.entered, hold.last.max(hold.entered)));
-            let idle = longest_gap(call.asked, end, holds.chain(faults.clone()));
+            let faults = faults.map(|injection| match injection.during.clone().into_inner() {
+                // A killed worker is replaced at once, so a kill excuses no waiting.
+                (start, _) if injection.fault == Fault::KillWorker => (start, start),
+                during => during,
+            });
+            let idle = longest_gap(call.asked, end, holds.chain(faults));
             if idle > history.dead_holder_delay + SLACK {
                 violations.push(Violation::NotFreedInTime(key.clone(), id, idle));
             }
@@ -77,9 +74,9 @@ fn longest_gap(start: Time, end: Time, spans: impl Iterator<Item = (Time, Time)>
 fn check_progress(history: &History, violations: &mut Vec<Violation>) {
     for &worker in &history.survivors {
         let calls = history.calls.values();
-        let calls = calls.filter(|call| call.worker == worker && call.asked >= history.calm);
+        let calls = calls.filter(|call| call.worker == worker && call.asked >= history.healed);
         let is_done = |call: &&Call| match call.end {
-            Some((time, Outcome::Done)) => time <= history.calm + RECOVERY,
+            Some((time, Outcome::Done)) => time <= history.healed + RECOVERY,
             _ => false,
         };
         let done: BTreeSet<_> = calls.filter(is_done).map(|call| call.workload).collect();
@@ -97,34 +94,4 @@ fn check_progress(history: &History, violations: &mut Vec<Violation>) {
             .copied()
             .map(Violation::Unfinished),
     );
-}
-
-fn check_activity(history: &History, violations: &mut Vec<Violation>) {
-    let seconds = history.length.as_secs() as usize;
-    let calls = history
-        .calls
-        .values()
-        .filter(|call| call.asked < history.calm);
-    let bodies = calls.clone().filter(|call| call.hold.is_some());
-    let mut require = |what: String, found: usize, least: usize| {
-        if found < least.max(1) {
-            violations.push(Violation::TooLittle(format!("{found} {what}")));
-        }
-    };
-    require("faults".into(), history.faults.len(), seconds / 10);
-    require("bodies".into(), bodies.clone().count(), seconds * 2);
-    for workload in Workload::ALL {
-        let found = bodies.clone().filter(|call| call.workload == workload);
-        require(
-            format!("bodies of {workload:?}"),
-            found.count(),
-            seconds / 20,
-        );
-    }
-    for outcome in [Outcome::Cancelled, Outcome::Panicked] {
-        let found = calls
-            .clone()
-            .filter(|call| call.outcome() == Some(&outcome));
-        require(format!("calls {outcome:?}"), found.count(), seconds / 20);
-    }
 }

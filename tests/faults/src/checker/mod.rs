@@ -1,20 +1,26 @@
-//! Holds a history to the promises. It is a pure function, and reports only what the record proves.
+//! Compares a history with the guarantees. It is a pure function, and reports only what the record proves.
 
+mod activity;
+mod commits;
 mod liveness;
+mod losses;
 mod money;
 mod safety;
+mod sales;
 #[cfg(test)]
 mod tests;
+mod writes;
 
 use std::time::Duration;
 
+pub use self::losses::Forgotten;
 use crate::history::{CallId, History, Outcome};
 use crate::workload::Workload;
 
 /// What a loaded machine may add to a promised time.
 const SLACK: Duration = Duration::from_secs(3);
 
-/// How soon after the last fault every worker must have had every key. It covers a ZooKeeper
+/// How soon after the last fault every worker must have taken every key. It covers a ZooKeeper
 /// session or a minimum hold, the queue of long bodies, and the slack.
 pub const RECOVERY: Duration = Duration::from_secs(30);
 
@@ -42,6 +48,24 @@ pub enum Violation {
     FailedTransferApplied(CallId),
     #[error("account {0} is off by {1}")]
     WrongBalance(usize, i64),
+    #[error("the plain write of call {0} was overwritten by call {1}, which had not read it")]
+    WriteLost(CallId, CallId),
+    #[error("sale {0} was acknowledged, and has no order")]
+    OrderLost(CallId),
+    #[error("sale {0} has more than one order")]
+    OrderRepeated(CallId),
+    #[error("sale {0} failed, and has an order")]
+    FailedOrderStored(CallId),
+    #[error("an order names call {0}, which was no sale of that product")]
+    StrayOrder(CallId),
+    #[error("{0} is off by {1}")]
+    WrongStock(String, i64),
+    #[error("{0} is oversold by {1}")]
+    Oversold(String, i64),
+    #[error("sale {0} reported that its product was sold out, and some is left")]
+    NotSoldOut(CallId),
+    #[error("update {0} failed, and no fault explains that")]
+    UnexplainedFailure(CallId),
     #[error("call {0} waited for longer than its limit")]
     WaitOverrun(CallId),
     #[error("call {1} waited {2:?} for {0}, without a holder or a fault")]
@@ -61,16 +85,28 @@ pub enum Violation {
 #[derive(Default)]
 pub struct Verdict {
     pub violations: Vec<Violation>,
-    /// Breaches of exclusion where the store itself had forgotten a hold. They are no violations,
-    /// as long as the money is right.
-    pub forgotten: Vec<Violation>,
+    /// Breaches that no client can prevent, because the store had lost the hold.
+    pub forgotten: Vec<Forgotten>,
+    /// Lost updates where a plain write landed after its lease. Only the fence can stop those.
+    pub late_writes: usize,
+}
+
+impl Verdict {
+    fn add(&mut self, violation: Violation, excuse: Option<Forgotten>) {
+        match excuse {
+            Some(forgotten) => self.forgotten.push(forgotten),
+            None => self.violations.push(violation),
+        }
+    }
 }
 
 pub fn check(history: &History) -> Verdict {
     let mut verdict = Verdict::default();
     safety::check(history, &mut verdict);
+    writes::check(history, &mut verdict);
     let violations = &mut verdict.violations;
     money::check(history, violations);
+    sales::check(history, violations);
     for (&id, call) in &history.calls {
         match call.outcome() {
             Some(Outcome::Busy | Outcome::Backend) if call.hold.is_some() => {
@@ -84,6 +120,7 @@ pub fn check(history: &History) -> Verdict {
     }
     violations.extend(history.crashes.iter().copied().map(Violation::Crash));
     liveness::check(history, violations);
+    activity::check(history, violations);
     violations.extend(history.residue.iter().cloned().map(Violation::Residue));
     verdict
 }

@@ -1,11 +1,11 @@
-//! The bank against the calls. No fault excuses anything here.
+//! Compares the bank with what the transfers reported. No fault excuses anything here.
 
 use std::collections::HashMap;
 
 use super::Violation;
+use super::commits::{Mismatch, mismatch};
 use crate::bank::OPENING_BALANCE;
-use crate::history::{History, Outcome};
-use crate::workload::Workload;
+use crate::history::{Call, History, Outcome};
 
 pub fn check(history: &History, violations: &mut Vec<Violation>) {
     let mut applied = HashMap::<_, u32>::new();
@@ -16,24 +16,32 @@ pub fn check(history: &History, violations: &mut Vec<Violation>) {
         expected[payment.to] += payment.amount;
     }
     for (&id, call) in &history.calls {
-        if !matches!(
-            call.workload,
-            Workload::Transfer | Workload::CarelessTransfer
-        ) {
+        if !call.workload.is_transfer() {
             continue;
         }
-        violations.extend(match (applied.get(&id), call.outcome()) {
-            (None, Some(Outcome::Done)) => Some(Violation::TransferLost(id)),
-            (None, _) => None,
-            (Some(2..), _) => Some(Violation::TransferRepeated(id)),
-            // A call that has sent its commit reports the real outcome, or that it is unknown.
-            (_, None | Some(Outcome::Done | Outcome::Cancelled | Outcome::CommitUnknown)) => None,
-            _ => Some(Violation::FailedTransferApplied(id)),
-        });
+        if failed_within_its_lease(history, call) {
+            violations.push(Violation::UnexplainedFailure(id));
+        }
+        let times = applied.get(&id).copied().unwrap_or(0);
+        violations.extend(mismatch(call, times).map(|mismatch| match mismatch {
+            Mismatch::Lost => Violation::TransferLost(id),
+            Mismatch::Repeated => Violation::TransferRepeated(id),
+            Mismatch::FailedButStored => Violation::FailedTransferApplied(id),
+        }));
     }
     for (account, (found, expected)) in history.balances.iter().zip(expected).enumerate() {
         if *found != expected {
             violations.push(Violation::WrongBalance(account, found - expected));
         }
     }
+}
+
+/// The fence may end the session of a holder that has a successor, and of no other.
+fn failed_within_its_lease(history: &History, transfer: &Call) -> bool {
+    let (Some(hold), Some((end, Outcome::Unavailable))) = (&transfer.hold, &transfer.end) else {
+        return false;
+    };
+    let mut faults = history.faults.iter();
+    *end < hold.lease_ends
+        && !faults.any(|fault| fault.loss.is_some() && fault.overlaps(transfer.asked, *end))
 }

@@ -3,15 +3,16 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use super::{Verdict, Violation};
+use super::losses::Losses;
+use super::{Forgotten, Verdict, Violation};
 use crate::history::{CallId, History, Time};
 use crate::workload::{MINIMUM_HOLD, PERMITS, Workload};
 
-/// A caller can inherit a grant that its process asked for this much earlier, over a slow link.
-const INHERITANCE: Duration = Duration::from_secs(1);
+/// Over a slow link, a caller can be handed a grant that its process asked for this much earlier.
+const HAND_OVER_AGE: Duration = Duration::from_secs(1);
 
 /// One call's hold of one key.
-pub(super) struct Tenure {
+pub(super) struct KeyHold {
     id: CallId,
     workload: Workload,
     token: i64,
@@ -20,29 +21,32 @@ pub(super) struct Tenure {
     pub last: Time,
 }
 
-impl Tenure {
-    /// Whether it had been granted while `other` was still to hold.
+impl KeyHold {
+    /// Whether it entered before the last step of `other`.
     fn began_before_end_of(&self, other: &Self) -> bool {
         self.entered < other.last
     }
 }
 
-pub(super) fn tenures(history: &History) -> BTreeMap<&str, Vec<Tenure>> {
+pub(super) fn key_holds(history: &History) -> BTreeMap<&str, Vec<KeyHold>> {
     let payments = history.payments.iter();
-    let commits: HashMap<_, _> = payments.map(|paid| (paid.call, paid.committing)).collect();
+    let commits = payments.map(|paid| (paid.call, paid.committing));
+    let writes = history.counter_writes.iter();
+    let writes = writes.map(|write| (write.call, write.landed));
+    let in_flight: HashMap<_, _> = commits.chain(writes).collect();
     let mut by_key = BTreeMap::<_, Vec<_>>::new();
     for (&id, call) in &history.calls {
         let Some(hold) = &call.hold else { continue };
-        // A commit keeps the hold until it is over, or the lease is.
-        let committing = commits.get(&id).map(|&time| time.min(hold.lease_ends));
+        // The hold must last until a commit or a plain write has landed, unless the lease ends first.
+        let in_flight = in_flight.get(&id).map(|&time| time.min(hold.lease_ends));
         for (key, &token) in call.keys.iter().zip(&hold.tokens) {
-            by_key.entry(key.as_str()).or_default().push(Tenure {
+            by_key.entry(key.as_str()).or_default().push(KeyHold {
                 id,
                 workload: call.workload,
                 token,
                 asked: call.asked,
                 entered: hold.entered,
-                last: hold.last_step.max(committing.unwrap_or_default()),
+                last: hold.last_step.max(in_flight.unwrap_or_default()),
             });
         }
     }
@@ -50,44 +54,41 @@ pub(super) fn tenures(history: &History) -> BTreeMap<&str, Vec<Tenure>> {
 }
 
 pub fn check(history: &History, verdict: &mut Verdict) {
-    let faults = history.faults.iter();
-    let lapses: Vec<_> = faults.filter(|lapse| lapse.fault.may_forget()).collect();
-    // Whether the store may have forgotten `first` before it granted `second`.
-    let may_have_forgotten = |first: &Tenure, second: &Tenure| {
-        lapses.iter().any(|lapse| {
-            first.asked <= *lapse.during.end() && second.entered >= *lapse.during.start()
-        })
-    };
-    for (key, tenures) in tenures(history) {
-        for (index, a) in tenures.iter().enumerate() {
+    let losses = Losses::new(history);
+    for (key, key_holds) in key_holds(history) {
+        for (index, a) in key_holds.iter().enumerate() {
             if a.token <= 0 {
                 let violation = Violation::TokenNotPositive(key.into(), a.id);
                 verdict.violations.push(violation);
             }
-            for b in &tenures[..index] {
-                let forgetful = may_have_forgotten(a, b) || may_have_forgotten(b, a);
+            for b in &key_holds[..index] {
                 if a.workload.excludes(b.workload) {
-                    check_pair(key, [b, a], forgetful, verdict);
+                    check_pair(key, [b, a], &losses, verdict);
                 }
             }
-            let beside = |b: &&Tenure| b.entered <= a.entered && a.began_before_end_of(b);
-            let others: Vec<_> = tenures
+            let beside = |b: &&KeyHold| b.entered <= a.entered && a.began_before_end_of(b);
+            let others: Vec<_> = key_holds
                 .iter()
                 .filter(beside)
                 .filter(|b| b.id != a.id)
                 .collect();
             if a.workload == Workload::Permit && others.len() >= PERMITS as usize {
-                let forgetful = others.iter().any(|b| may_have_forgotten(b, a));
-                verdict.breach(forgetful, Violation::TooManyPermits(key.into(), a.id));
+                let excuse = others
+                    .iter()
+                    .find_map(|b| losses.excuse_overlap(b.id, a.id));
+                verdict.add(Violation::TooManyPermits(key.into(), a.id), excuse);
             }
         }
     }
 }
 
-fn check_pair(key: &str, [a, b]: [&Tenure; 2], forgetful: bool, verdict: &mut Verdict) {
+fn check_pair(key: &str, [a, b]: [&KeyHold; 2], losses: &Losses, verdict: &mut Verdict) {
     let (earlier, later) = match (a.began_before_end_of(b), b.began_before_end_of(a)) {
         (true, true) => {
-            verdict.breach(forgetful, Violation::Overlap(key.into(), a.id, b.id));
+            verdict.add(
+                Violation::Overlap(key.into(), a.id, b.id),
+                losses.excuse_overlap(a.id, b.id),
+            );
             return;
         }
         (true, false) => (a, b),
@@ -97,23 +98,20 @@ fn check_pair(key: &str, [a, b]: [&Tenure; 2], forgetful: bool, verdict: &mut Ve
         (false, false) => (b, a),
     };
     if later.workload.is_exclusive() && later.token <= earlier.token {
-        // A store that forgets still draws rising tokens, but its holders enter in any order.
-        let unordered = forgetful && later.asked < earlier.entered + INHERITANCE;
-        let violation = Violation::TokenDidNotRise(key.into(), earlier.id, later.id);
-        verdict.breach(unordered && later.token != earlier.token, violation);
+        // Tokens rise through a loss. But where it let two holders in, they enter in any order.
+        let unordered =
+            later.token != earlier.token && later.asked < earlier.entered + HAND_OVER_AGE;
+        let excuse = losses
+            .excuse_overlap(earlier.id, later.id)
+            .filter(|_| unordered);
+        verdict.add(
+            Violation::TokenDidNotRise(key.into(), earlier.id, later.id),
+            excuse,
+        );
     }
     if earlier.workload == Workload::Job && later.entered < earlier.asked + MINIMUM_HOLD {
+        let is_lost = losses.between(earlier.id, later.id).next().is_some();
         let violation = Violation::MinimumHoldCut(key.into(), earlier.id, later.id);
-        verdict.breach(forgetful, violation);
-    }
-}
-
-impl Verdict {
-    fn breach(&mut self, store_forgot: bool, violation: Violation) {
-        if store_forgot {
-            self.forgotten.push(violation);
-        } else {
-            self.violations.push(violation);
-        }
+        verdict.add(violation, is_lost.then_some(Forgotten::MinimumHold));
     }
 }

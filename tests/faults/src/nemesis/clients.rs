@@ -4,19 +4,27 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use fastrand::Rng;
-use lock_tests::{Direction, Fault as LinkFault, Kind};
+use lock_tests::{Direction, Fault as LinkFault};
 
-use super::{Fault, deal, let_it_last};
-use crate::crew::{Crew, SEATS};
+use super::{Fault, inject_until, sleep_through_fault};
 use crate::history::{Injection, Time};
+use crate::link::Link;
+use crate::store::Store;
+use crate::supervisor::{SLOTS, Supervisor};
 
 /// How long libfaketime may go on using the previous offset.
 const CLOCK_LAG: Duration = Duration::from_secs(2);
 
-pub fn harm_clients(crew: &mut Crew, store: Kind, random: Rng, end: Time) -> Vec<Injection> {
-    let mut deck = [Fault::KillWorker, Fault::FreezeWorker].repeat(2);
-    deck.extend(match store {
-        Kind::Sqlite => &[Fault::JumpStoreClock][..],
+pub fn client_faults(
+    supervisor: &mut Supervisor,
+    links: &[Link],
+    store: Store,
+    random: Rng,
+    end: Time,
+) -> Vec<Injection> {
+    let mut faults = [Fault::KillWorker, Fault::FreezeWorker].repeat(2);
+    faults.extend(match store {
+        Store::Sqlite => &[Fault::JumpStoreClock][..],
         _ => &[
             Fault::JumpClock,
             Fault::DelayLink,
@@ -26,24 +34,25 @@ pub fn harm_clients(crew: &mut Crew, store: Kind, random: Rng, end: Time) -> Vec
         ],
     });
     let pause = Duration::from_secs(1);
-    deal(deck, random, pause, end, |fault, random| {
-        inject(crew, fault, random)
+    inject_until(faults, random, pause, end, |fault, random| {
+        inject(supervisor, links, fault, random);
+        None
     })
 }
 
-fn inject(crew: &mut Crew, fault: Fault, random: &mut Rng) {
-    let seat = random.usize(..SEATS);
+fn inject(supervisor: &mut Supervisor, links: &[Link], fault: Fault, random: &mut Rng) {
+    let slot = random.usize(..SLOTS);
     let direction = [Direction::Requests, Direction::Replies, Direction::Both][random.usize(..3)];
     let delay = Duration::from_millis(random.u64(5..400));
     let mut on_link = |fault| {
-        // Either the network is at fault, or only the connections that are open now.
+        // The fault hits either new connections too, or only those that are open now.
         if random.bool() {
-            crew.proxy(seat).inject(fault);
+            links[slot].proxy.inject(fault);
         } else {
-            crew.proxy(seat).inject_open(fault);
+            links[slot].proxy.inject_open(fault);
         }
-        let_it_last(random);
-        crew.proxy(seat).heal();
+        sleep_through_fault(random);
+        links[slot].proxy.heal();
     };
     match fault {
         Fault::DelayLink => on_link(LinkFault::Delay(direction, delay)),
@@ -51,23 +60,23 @@ fn inject(crew: &mut Crew, fault: Fault, random: &mut Rng) {
         Fault::DiscardOnLink => on_link(LinkFault::Discard(direction)),
         Fault::CutLink => on_link(LinkFault::Cut),
         Fault::KillWorker => {
-            crew.kill(seat);
-            crew.hire(seat);
-            let_it_last(random);
+            supervisor.kill(slot);
+            supervisor.spawn(slot);
+            sleep_through_fault(random);
         }
         Fault::FreezeWorker => {
-            crew.process(seat).freeze();
-            let_it_last(random);
-            crew.process(seat).thaw();
+            supervisor.process(slot).freeze();
+            sleep_through_fault(random);
+            supervisor.process(slot).thaw();
         }
-        // It stays wrong until the next jump.
-        Fault::JumpClock => crew.set_clock(seat, random.i32(-3600..=3600)),
+        // The clock stays wrong until its next jump.
+        Fault::JumpClock => supervisor.set_clock(slot, random.i32(-3600..=3600)),
         Fault::JumpStoreClock => {
             for offset in [random.i32(-3..=3), 0] {
-                (0..SEATS).for_each(|seat| crew.set_clock(seat, offset));
+                (0..SLOTS).for_each(|slot| supervisor.set_clock(slot, offset));
                 sleep(CLOCK_LAG);
             }
         }
-        _ => unreachable!("{fault:?} is a fault of the servers"),
+        _ => unreachable!("{fault:?} is no fault of a client"),
     }
 }

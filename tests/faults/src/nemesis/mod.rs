@@ -1,8 +1,9 @@
-//! The faults. Those of the workers come one at a time, and so do those of the store, so that one
-//! of each can be in force together.
+//! The faults. There are three sources: the workers, the store's servers and the links to the shop.
+//! Each has one fault in force at a time, so up to three coincide.
 
 mod clients;
 mod servers;
+mod shop;
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -10,9 +11,11 @@ use std::time::Duration;
 use fastrand::Rng;
 use serde::Serialize;
 
-pub use self::clients::harm_clients;
-pub use self::servers::{Replicas, harm_servers};
-use crate::history::{Injection, Time, now};
+pub use self::clients::client_faults;
+pub use self::servers::server_faults;
+pub use self::shop::shop_faults;
+use crate::history::{Injection, Loss, Time, now};
+use crate::workload::Workload;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub enum Fault {
@@ -30,50 +33,70 @@ pub enum Fault {
     Restart,
     /// The server is killed, and comes back empty.
     RestartEmpty,
+    /// `FLUSHALL` on a Redis primary.
+    Flush,
     /// The only server, a primary or the leader is frozen.
     FreezeServer,
-    /// A primary or the leader is killed, and comes back once another has its place.
+    /// A primary or the leader is killed, and comes back once another has taken its place.
     FailOver,
-    /// The same, after a time in which the primary had lost its replicas.
-    FailOverIsolated,
+    /// The same, after a time in which the primary's replicas received nothing.
+    FailOverLagging,
+    /// The replica is promoted and the address moves, while the old primary goes on for a while.
+    SwitchOver,
+    /// A worker's connections to the shop are reset.
+    CutShopLink,
+    /// A connection to the shop is reset as it sends `COMMIT`, which never arrives.
+    LoseCommit,
+    /// A `COMMIT` reaches the shop, and its reply is lost.
+    LoseCommitReply,
 }
 
 impl Fault {
-    /// Whether the store may forget holds, which the promise of exclusion does not cover.
-    pub fn may_forget(self) -> bool {
-        matches!(self, Self::RestartEmpty | Self::JumpStoreClock)
+    /// Whether it can delay or fail a call of that kind.
+    pub fn reaches(self, workload: Workload) -> bool {
+        match self {
+            Self::KillWorker | Self::FreezeWorker => true,
+            Self::CutShopLink | Self::LoseCommit | Self::LoseCommitReply => {
+                workload == Workload::Sale
+            }
+            _ => workload != Workload::Sale,
+        }
     }
 }
 
-/// Injects faults until `end`, with pauses of up to `pause`. They are dealt from a shuffled deck, so
-/// that even a short run has several kinds. `inject` heals its fault before it returns.
-fn deal(
-    mut deck: Vec<Fault>,
+/// Injects faults until `end`, with pauses of up to `pause`. Each round has all of them in a new
+/// order, so that even a short run sees several kinds. `inject` heals its fault before it returns,
+/// and says whether the store lost data.
+fn inject_until(
+    mut faults: Vec<Fault>,
     mut random: Rng,
     pause: Duration,
     end: Time,
-    mut inject: impl FnMut(Fault, &mut Rng),
+    mut inject: impl FnMut(Fault, &mut Rng) -> Option<Loss>,
 ) -> Vec<Injection> {
     let mut injections = Vec::new();
-    while !deck.is_empty() {
-        random.shuffle(&mut deck);
-        for &fault in &deck {
+    while !faults.is_empty() {
+        random.shuffle(&mut faults);
+        for &fault in &faults {
             sleep(pause.mul_f32(random.f32()).min(end.saturating_sub(now())));
             let start = now();
             if start >= end {
                 return injections;
             }
-            inject(fault, &mut random);
+            let loss = inject(fault, &mut random);
             let during = start..=now();
-            injections.push(Injection { fault, during });
+            injections.push(Injection {
+                fault,
+                during,
+                loss,
+            });
         }
     }
     injections
 }
 
-/// Lets a fault last for anything from a blip to twice a lease, and now and then for longer than a
-/// ZooKeeper session.
-fn let_it_last(random: &mut Rng) {
+/// Sleeps for up to twice a lease, and now and then for longer than a ZooKeeper session.
+fn sleep_through_fault(random: &mut Rng) {
     let longest = if random.u8(..6) == 0 { 9000 } else { 4000 };
     sleep(Duration::from_millis(random.u64(50..longest)));
 }

@@ -1,11 +1,18 @@
 //! The guarded functions, written as a user would write them.
 
+use std::time::Duration;
+
 use lock_runtime::{Lease, LockError, UpdateError, distributed_lock, optimistic_update};
 use sqlx::PgConnection;
 
 use super::probe::Probe;
+use super::sale;
 use crate::history::Outcome;
 use crate::workload::{BRIEF_TTL, MINIMUM_HOLD, PERMITS, TTL, WAIT, Workload};
+
+/// For bodies that send nothing. With so many cancellations, the default would leave their keys idle
+/// for most of the run.
+const SHORT_DELAY: Duration = Duration::from_millis(50);
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -28,6 +35,8 @@ pub async fn call(probe: &Probe) -> Outcome {
         Workload::Job => run_job(probe, &keys[0]).await,
         Workload::Transfer => transfer(probe, keys).await,
         Workload::CarelessTransfer => transfer_carelessly(probe, keys).await,
+        Workload::PlainWrite => write_plainly(probe, &keys[0]).await,
+        Workload::Sale => return sale::call(probe).await,
     };
     match result {
         Ok(()) => Outcome::Done,
@@ -36,11 +45,18 @@ pub async fn call(probe: &Probe) -> Outcome {
         Err(Error::Lock(LockError::Backend { .. })) => Outcome::Backend,
         Err(Error::Update(UpdateError::Fenced { .. })) => Outcome::Fenced,
         Err(Error::Update(UpdateError::CommitUnknown { .. })) => Outcome::CommitUnknown,
+        // The fence ends the database session of a stale holder that is in its successor's way.
+        Err(error @ (Error::Update(UpdateError::Database { .. }) | Error::Sql(_)))
+            if probe.plan.workload.is_transfer() =>
+        {
+            eprintln!("transfer {}: {error:?}", probe.id);
+            Outcome::Unavailable
+        }
         Err(error) => Outcome::Unexpected(format!("{error:?}")),
     }
 }
 
-#[distributed_lock(key = key, ttl = TTL, renew, wait = WAIT, bind = lease)]
+#[distributed_lock(key = key, ttl = TTL, renew, wait = WAIT, lock_delay = SHORT_DELAY, bind = lease)]
 async fn write(probe: &Probe, key: &str) -> Result<(), Error> {
     probe.work(lease).await;
     Ok(())
@@ -52,7 +68,7 @@ async fn read(probe: &Probe, key: &str) -> Result<(), Error> {
     Ok(())
 }
 
-#[distributed_lock(keys = keys, ttl = TTL, renew, wait = WAIT, bind = lease)]
+#[distributed_lock(keys = keys, ttl = TTL, renew, wait = WAIT, lock_delay = SHORT_DELAY, bind = lease)]
 async fn write_several(probe: &Probe, keys: &[String]) -> Result<(), Error> {
     probe.work(lease).await;
     Ok(())
@@ -64,7 +80,7 @@ async fn overrun(probe: &Probe, key: &str) -> Result<(), Error> {
     Ok(())
 }
 
-#[distributed_lock(key = key, permits = PERMITS, ttl = TTL, renew, wait = WAIT, bind = lease)]
+#[distributed_lock(key = key, permits = PERMITS, ttl = TTL, renew, wait = WAIT, lock_delay = SHORT_DELAY, bind = lease)]
 async fn use_permit(probe: &Probe, key: &str) -> Result<(), Error> {
     probe.work(lease).await;
     Ok(())
@@ -101,9 +117,32 @@ async fn pay_fenced(probe: &Probe, lease: &Lease) -> Result<(), Error> {
     Ok(pay(tx.connection(), probe).await?)
 }
 
+/// A cancelled call leaves its `UPDATE` running in the database. Only the default lock delay keeps
+/// the next holder from reading the counter before that has landed.
+#[distributed_lock(key = key, ttl = TTL, renew, wait = WAIT, bind = lease)]
+async fn write_plainly(probe: &Probe, key: &str) -> Result<(), Error> {
+    const SLOW_WRITE: &str =
+        "UPDATE counters SET n = $2, call = $3 FROM pg_sleep($4) WHERE id = $1";
+    let [counter, _] = probe.plan.rows;
+    probe.step(lease);
+    let mut connection = probe.worker.bank.acquire().await?;
+    let read = sqlx::query_scalar("SELECT n FROM counters WHERE id = $1").bind(counter);
+    let n: i64 = read.fetch_one(&mut *connection).await?;
+    probe.step(lease);
+    probe.reach_interruption_point();
+    let write = sqlx::query(SLOW_WRITE)
+        .bind(counter)
+        .bind(n + 1)
+        .bind(probe.id);
+    let write = write.bind(probe.plan.body.as_secs_f64());
+    write.execute(&mut *connection).await?;
+    probe.step(lease);
+    Ok(())
+}
+
 /// Reads and then writes each balance, so that two payments side by side lose an update.
 async fn pay(connection: &mut PgConnection, probe: &Probe) -> sqlx::Result<()> {
-    let ([from, to], amount) = (probe.plan.accounts, probe.id % 100 + 1);
+    let ([from, to], amount) = (probe.plan.rows, probe.id % 100 + 1);
     for (account, change) in [(from, -amount), (to, amount)] {
         let read = sqlx::query_scalar("SELECT balance FROM accounts WHERE id = $1").bind(account);
         let balance: i64 = read.fetch_one(&mut *connection).await?;

@@ -1,9 +1,10 @@
-//! A worker process. It makes random calls until its input closes. Then it makes one call of each
-//! kind on every key, to show that it can, says so, and lives on until it is killed.
+//! A worker process. It makes random calls until its input closes. Then it shows that it has
+//! recovered: it completes a call of each kind and takes every key. It idles until it is killed.
 
 mod guarded;
 mod plan;
 mod probe;
+mod sale;
 
 use std::fs::File;
 use std::sync::Arc;
@@ -19,30 +20,37 @@ use tokio::time::sleep;
 
 use self::plan::{Caller, Plan};
 use self::probe::{OnPurpose, Worker};
+use self::sale::ShopPool;
 use crate::history::Outcome;
 
 /// What a worker is told, in an environment variable.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Orders {
+pub struct Config {
     pub number: u32,
     pub seed: u64,
-    pub store: String,
-    pub bank: String,
+    pub urls: Urls,
     pub journal: String,
     /// The file that it creates when it has made its last call.
     pub finished: String,
 }
 
-impl Orders {
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Urls {
+    pub store: String,
+    pub bank: String,
+    pub shop: String,
+}
+
+impl Config {
     pub const VARIABLE: &str = "LOCK_FAULTS_WORKER";
 
-    pub fn received() -> Option<Self> {
-        let orders = std::env::var(Self::VARIABLE).ok()?;
-        Some(serde_json::from_str(&orders).expect("orders"))
+    pub fn from_environment() -> Option<Self> {
+        let config = std::env::var(Self::VARIABLE).ok()?;
+        Some(serde_json::from_str(&config).expect("the supervisor wrote it"))
     }
 }
 
-pub fn main(orders: Orders) -> ! {
+pub fn main(config: Config) -> ! {
     // libfaketime would leave these behind when the worker is killed.
     for name in ["faketime_shm", "sem.faketime_sem"] {
         let _ = std::fs::remove_file(format!("/dev/shm/{name}_{}", std::process::id()));
@@ -59,37 +67,45 @@ pub fn main(orders: Orders) -> ! {
     }));
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     let runtime = runtime.worker_threads(2).enable_all().build();
-    runtime.expect("a runtime").block_on(work(orders))
+    runtime.expect("a runtime").block_on(work(config))
 }
 
-async fn work(orders: Orders) -> ! {
-    let install = || Locks::builder().backend("store", &orders.store).install();
+async fn work(config: Config) -> ! {
+    let install = || {
+        Locks::builder()
+            .backend("store", &config.urls.store)
+            .install()
+    };
     while let Err(error) = install().await {
         eprintln!("{error}");
         sleep(Duration::from_millis(100)).await;
     }
-    let pool = PgPoolOptions::new().max_connections(4);
-    let pool = pool.connect(&orders.bank).await.expect("the bank is open");
-    let journal = File::options().append(true).open(&orders.journal);
+    let pool = PgPoolOptions::new().max_connections(8);
+    let pool = pool
+        .connect(&config.urls.bank)
+        .await
+        .expect("the bank is open");
+    let journal = File::options().append(true).open(&config.journal);
     let worker = Arc::new(Worker::new(
-        orders.number,
+        config.number,
         pool,
+        ShopPool::new(&config.urls.shop),
         journal.expect("a journal"),
     ));
 
-    let calm = Arc::new(AtomicBool::new(false));
-    let mut random = Rng::with_seed(orders.seed);
-    let start = |caller| call_at_random(worker.clone(), caller, random.fork(), calm.clone());
+    let healed = Arc::new(AtomicBool::new(false));
+    let mut random = Rng::with_seed(config.seed);
+    let start = |caller| call_at_random(worker.clone(), caller, random.fork(), healed.clone());
     let callers: JoinSet<_> = Caller::ALL.into_iter().map(start).collect();
     std::io::read_to_string(std::io::stdin()).expect("an input");
-    calm.store(true, Ordering::Relaxed);
+    healed.store(true, Ordering::Relaxed);
 
-    let last_calls = Plan::last_calls(orders.number).into_iter();
+    let last_calls = Plan::last_calls(config.number).into_iter();
     let last_calls: JoinSet<_> = last_calls
-        .map(|plan| insist(worker.clone(), plan))
+        .map(|plan| call_until_done(worker.clone(), plan))
         .collect();
     tokio::join!(callers.join_all(), last_calls.join_all());
-    File::create(&orders.finished).expect("the folder is writable");
+    File::create(&config.finished).expect("the folder is writable");
     std::future::pending().await
 }
 
@@ -97,9 +113,9 @@ async fn call_at_random(
     worker: Arc<Worker>,
     caller: Caller,
     mut random: Rng,
-    calm: Arc<AtomicBool>,
+    healed: Arc<AtomicBool>,
 ) {
-    while !calm.load(Ordering::Relaxed) {
+    while !healed.load(Ordering::Relaxed) {
         let plans = Plan::draw(caller, &mut random).into_iter();
         let calls: JoinSet<_> = plans.map(|plan| worker.clone().call(plan)).collect();
         calls.join_all().await;
@@ -107,7 +123,7 @@ async fn call_at_random(
     }
 }
 
-async fn insist(worker: Arc<Worker>, plan: Plan) {
+async fn call_until_done(worker: Arc<Worker>, plan: Plan) {
     while worker.clone().call(plan.clone()).await != Outcome::Done {
         sleep(Duration::from_millis(100)).await;
     }

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::bank::ACCOUNTS;
+use crate::bank::{ACCOUNTS, COUNTERS};
 use crate::history::now;
+use crate::shop::stock_key;
 use crate::workload::{BRIEF_TTL, MINIMUM_HOLD, TTL, Workload};
 
 const DOCUMENTS: usize = 5;
@@ -13,6 +14,9 @@ const DOCUMENTS: usize = 5;
 const ARCHIVE: &str = "archive";
 /// A new job falls due this often.
 const JOB_PERIOD: Duration = Duration::from_millis(250);
+/// Products are on sale for this many seconds. The first kind is replaced quickly, so that commits
+/// go on. The second sells out even on a slow machine.
+const SALE_SECONDS: [u64; 2] = [1, 20];
 
 /// A task in a worker. Each has its own kinds of call, so that slow ones do not hold up the rest.
 #[derive(Clone, Copy)]
@@ -23,21 +27,28 @@ pub enum Caller {
     /// Its bodies outlast their leases.
     Late,
     Scheduler,
+    /// Often gives up on a plain write that is still in flight.
+    Impatient,
+    /// Makes several sales at once, so that they share a batch.
+    Seller,
 }
 
 impl Caller {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 7] = [
         Self::Quick,
         Self::Quick,
         Self::Slow,
         Self::Late,
         Self::Scheduler,
+        Self::Impatient,
+        Self::Seller,
     ];
 
     pub fn longest_pause(self) -> Duration {
         Duration::from_millis(match self {
             Self::Quick => 200,
-            Self::Scheduler => 400,
+            Self::Scheduler | Self::Impatient => 400,
+            Self::Seller => 800,
             Self::Slow | Self::Late => 1000,
         })
     }
@@ -47,18 +58,22 @@ impl Caller {
 pub struct Plan {
     pub workload: Workload,
     pub keys: Vec<String>,
-    /// The payer and the payee of a transfer.
-    pub accounts: [i32; 2],
+    /// The ids of a transfer's payer and payee. For a counter or a product, the first is its id.
+    pub rows: [i32; 2],
     pub body: Duration,
-    pub mishap: Option<Mishap>,
+    pub interruption: Option<Interruption>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Mishap {
+pub enum Interruption {
     CancelAfter(Duration),
-    /// Cancelled just after the body, in its commit or release.
-    CancelAtEnd,
+    /// Cancelled this long after the body's interruption point. For a plain write that point is just
+    /// before the `UPDATE`. For the rest it is the body's end, so the commit or release is hit.
+    CancelPastPoint(Duration),
+    /// The body panics at its interruption point.
     Panic,
+    /// A sale returns an error after its writes.
+    Decline,
 }
 
 impl Plan {
@@ -97,6 +112,12 @@ impl Plan {
                 Self::transfer(Workload::CarelessTransfer, accounts, brief),
                 1,
             ),
+            (Caller::Impatient, _) => (Self::plain_write(random.usize(..COUNTERS)), 2),
+            (Caller::Seller, draw) => {
+                let kind = usize::from(draw < 30);
+                let product = now().as_secs() / SALE_SECONDS[kind] * 2 + kind as u64;
+                (Self::sale(product as i32), random.usize(2..=10))
+            }
             (Caller::Scheduler, draw) => {
                 // Either on time, or so late that the minimum hold is nearly or just over.
                 let age = if draw < 45 { Duration::ZERO } else { age };
@@ -104,19 +125,36 @@ impl Plan {
                 (one(Workload::Job, &format!("job:{due}"), usual / 4), 1)
             }
         };
-        let with_mishap = |_| Self {
-            mishap: match random.u8(..20) {
-                0 => Some(Mishap::Panic),
-                1 | 2 => Some(Mishap::CancelAfter(Duration::from_millis(random.u64(..80)))),
-                3 | 4 => Some(Mishap::CancelAtEnd),
-                _ => None,
-            },
-            ..plan.clone()
-        };
-        (0..copies).map(with_mishap).collect()
+        (0..copies).map(|_| plan.clone().vary(random)).collect()
     }
 
-    /// A call of each kind. Between them they need every key that is used more than once.
+    /// Gives about a quarter of the calls an interruption.
+    fn vary(mut self, random: &mut Rng) -> Self {
+        use Interruption::{CancelAfter, CancelPastPoint, Decline, Panic};
+        let draw = random.u8(..20);
+        let mut millis = |range| Duration::from_millis(random.u64(range));
+        self.interruption = match (self.workload, draw) {
+            (Workload::PlainWrite, 0..5) => {
+                self.body = millis(150..400);
+                Some(CancelPastPoint(millis(20..60)))
+            }
+            (Workload::PlainWrite, _) => None,
+            (_, 0) => Some(Panic),
+            (Workload::Sale, 1 | 2) => Some(CancelAfter(millis(0..10))),
+            (_, 1 | 2) => Some(CancelAfter(millis(0..80))),
+            (_, 3 | 4) => Some(CancelPastPoint(Duration::from_millis(1))),
+            (Workload::Sale, 5) => Some(Decline),
+            // A slow body keeps its batch open, so that kills and freezes land inside one.
+            (Workload::Sale, 6) => {
+                self.body = millis(1..100);
+                None
+            }
+            _ => None,
+        };
+        self
+    }
+
+    /// A call of each kind. Together they take every key that is used more than once.
     pub fn last_calls(worker: u32) -> Vec<Self> {
         let one = |workload, key: &str| Self::new(workload, vec![key.to_owned()], Duration::ZERO);
         let documents = (0..DOCUMENTS).map(document).collect();
@@ -129,7 +167,9 @@ impl Plan {
             one(Workload::Permit, "pool"),
             one(Workload::Job, &format!("job:last:{worker}")),
             Self::transfer(Workload::CarelessTransfer, [0, 1], Duration::ZERO),
+            Self::sale(-worker.cast_signed()),
         ];
+        plans.extend((0..COUNTERS).map(Self::plain_write));
         let pairs = (0..ACCOUNTS).step_by(2).map(|payer| [payer, payer + 1]);
         plans.extend(pairs.map(|pair| Self::transfer(Workload::Transfer, pair, Duration::ZERO)));
         plans
@@ -139,17 +179,36 @@ impl Plan {
         Self {
             workload,
             keys,
-            accounts: [0; 2],
+            rows: [0; 2],
             body,
-            mishap: None,
+            interruption: None,
         }
     }
 
     fn transfer(workload: Workload, accounts: [usize; 2], body: Duration) -> Self {
         let keys = accounts.map(|account| format!("account:{account}"));
         Self {
-            accounts: accounts.map(|account| account as i32),
+            rows: accounts.map(|account| account as i32),
             ..Self::new(workload, keys.into(), body)
+        }
+    }
+
+    fn plain_write(counter: usize) -> Self {
+        let keys = vec![format!("counter:{counter}")];
+        Self {
+            rows: [counter as i32, 0],
+            ..Self::new(Workload::PlainWrite, keys, Duration::ZERO)
+        }
+    }
+
+    fn sale(product: i32) -> Self {
+        Self {
+            rows: [product, 0],
+            ..Self::new(
+                Workload::Sale,
+                vec![stock_key(product.into())],
+                Duration::ZERO,
+            )
         }
     }
 }

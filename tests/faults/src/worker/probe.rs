@@ -16,7 +16,8 @@ use tokio::sync::Notify;
 use tokio::time::sleep;
 
 use super::guarded;
-use super::plan::{Mishap, Plan};
+use super::plan::{Interruption, Plan};
+use super::sale::ShopPool;
 use crate::history::{Call, CallId, Event, Hold, Outcome, Time, now};
 
 const STEP: Duration = Duration::from_millis(15);
@@ -27,11 +28,12 @@ pub struct OnPurpose;
 pub struct Worker {
     number: u32,
     pub bank: PgPool,
+    pub shop: ShopPool,
     journal: File,
     next_call: AtomicI64,
 }
 
-/// What a body records its steps with.
+/// One call. Its body records its steps here.
 pub struct Probe {
     pub worker: Arc<Worker>,
     pub id: CallId,
@@ -39,14 +41,15 @@ pub struct Probe {
     /// When the current poll began, which is before the runtime checked the lease.
     polled: Mutex<Time>,
     entered: OnceLock<Time>,
-    worked: Notify,
+    cancel_point: Notify,
 }
 
 impl Worker {
-    pub fn new(number: u32, bank: PgPool, journal: File) -> Self {
+    pub fn new(number: u32, bank: PgPool, shop: ShopPool, journal: File) -> Self {
         Self {
             number,
             bank,
+            shop,
             journal,
             next_call: AtomicI64::new(i64::from(number) * 1_000_000_000),
         }
@@ -69,7 +72,7 @@ impl Worker {
             plan,
             polled: Mutex::default(),
             entered: OnceLock::new(),
-            worked: Notify::new(),
+            cancel_point: Notify::new(),
         };
         let outcome = probe.call().await;
         self.record(&Event::Ended(id, now(), outcome.clone()));
@@ -87,11 +90,11 @@ impl Worker {
 impl Probe {
     async fn call(&self) -> Outcome {
         let cancellation = async {
-            match self.plan.mishap {
-                Some(Mishap::CancelAfter(patience)) => sleep(patience).await,
-                Some(Mishap::CancelAtEnd) => {
-                    self.worked.notified().await;
-                    sleep(Duration::from_millis(1)).await;
+            match self.plan.interruption {
+                Some(Interruption::CancelAfter(delay)) => sleep(delay).await,
+                Some(Interruption::CancelPastPoint(delay)) => {
+                    self.cancel_point.notified().await;
+                    sleep(delay).await;
                 }
                 _ => pending().await,
             }
@@ -120,7 +123,7 @@ impl Probe {
         self.worker.record(&Event::Held(self.id, hold));
     }
 
-    /// Takes steps for as long as the plan says, and then panics if it says so.
+    /// Takes steps for as long as the plan says.
     pub async fn work(&self, lease: &Lease) {
         let end = now() + self.plan.body;
         self.step(lease);
@@ -130,9 +133,14 @@ impl Probe {
             sleep(left.min(STEP)).await;
             self.step(lease);
         }
-        if self.plan.mishap == Some(Mishap::Panic) {
+        self.reach_interruption_point();
+    }
+
+    /// Panics if the plan says so, or starts the timer of [`Interruption::CancelPastPoint`].
+    pub fn reach_interruption_point(&self) {
+        if self.plan.interruption == Some(Interruption::Panic) {
             panic_any(OnPurpose);
         }
-        self.worked.notify_one();
+        self.cancel_point.notify_one();
     }
 }

@@ -1,15 +1,22 @@
 //! The checker passes a good history, and finds each flaw that is put into it.
 
+mod losses;
+mod sales;
+mod writes;
+
 use std::time::Duration;
 
 use super::Violation::*;
 use super::{Violation, check};
 use crate::bank::OPENING_BALANCE;
-use crate::history::{Call, CallId, History, Hold, Injection, Outcome, Payment};
+use crate::history::{
+    Call, CallId, Cause, CounterWrite, History, Hold, Injection, Loss, Outcome, Payment,
+};
 use crate::nemesis::Fault;
+use crate::shop::OPENING_STOCK;
 use crate::workload::Workload::{self, *};
 
-const CALM: u64 = 100_000;
+const HEALED: u64 = 100_000;
 
 fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -19,21 +26,26 @@ fn key() -> String {
     "key".to_owned()
 }
 
-/// A passing run: each kind of call on a key of its own, before the calm and after it.
+/// A passing run: each kind of call on a key of its own, during the faults and after them.
 fn good() -> History {
     let mut history = History {
         length: ms(1000),
         dead_holder_delay: ms(2000),
-        calm: ms(CALM),
+        healed: ms(HEALED),
         survivors: vec![1],
         balances: vec![OPENING_BALANCE; 2],
         ..History::default()
     };
     history.fault(Fault::CutLink, 0, 1);
     let mut id = 100;
-    for start in [0, CALM] {
+    for start in [0, HEALED] {
         for workload in Workload::ALL {
             id += 1;
+            if workload == Sale {
+                history.sale(id, "shelf", start, Outcome::Done);
+                history.order(id, "shelf");
+                continue;
+            }
             history.hold(id, workload, id, start, start + 5).keys = vec![format!("{workload:?}")];
             if matches!(workload, Transfer | CarelessTransfer) {
                 history.pay(id, start + 6);
@@ -42,6 +54,23 @@ fn good() -> History {
     }
     history.wait(200, 0, 1, Outcome::Cancelled);
     history.wait(201, 0, 1, Outcome::Panicked);
+    history.hold(202, PlainWrite, 1, 0, 5).end = Some((ms(10), Outcome::Cancelled));
+    history.calls.get_mut(&202).unwrap().keys = vec!["counter".into()];
+    history.write(202, 20, 0, 1);
+    for id in 300..300 + OPENING_STOCK {
+        history.sale(id, "popular", 0, Outcome::Done);
+        history.order(id, "popular");
+    }
+    let failures = [
+        Outcome::SoldOut,
+        Outcome::Declined,
+        Outcome::Cancelled,
+        Outcome::Panicked,
+    ];
+    for (id, outcome) in (400..).zip(failures) {
+        history.sale(id, "popular", 0, outcome);
+    }
+    history.sales.batches = 2;
     history
 }
 
@@ -90,7 +119,43 @@ impl History {
 
     fn fault(&mut self, fault: Fault, from: u64, to: u64) {
         let during = ms(from)..=ms(to);
-        self.faults.push(Injection { fault, during });
+        self.faults.push(Injection {
+            fault,
+            during,
+            loss: None,
+        });
+    }
+
+    fn loss(&mut self, fault: Fault, time: u64, cause: Cause) {
+        self.fault(fault, time, time + 10);
+        let injection = self.faults.last_mut().unwrap();
+        let during = injection.during.clone();
+        injection.loss = Some(Loss { during, cause });
+    }
+
+    fn write(&mut self, call: CallId, landed: u64, previous_call: CallId, increase: i64) {
+        let landed = ms(landed);
+        self.counter_writes.push(CounterWrite {
+            call,
+            landed,
+            previous_call,
+            increase,
+        });
+    }
+
+    fn sale(&mut self, id: CallId, product: &str, from: u64, outcome: Outcome) {
+        let call = self.wait(id, from, from + 5, outcome);
+        (call.workload, call.keys) = (Sale, vec![product.into()]);
+    }
+
+    /// Commits an order, and takes it from the stock.
+    fn order(&mut self, id: CallId, product: &str) {
+        self.sales.orders.push((id, product.into()));
+        *self
+            .sales
+            .stock
+            .entry(product.into())
+            .or_insert(OPENING_STOCK) -= 1;
     }
 }
 
@@ -191,29 +256,6 @@ fn a_commit_keeps_the_lock_until_the_lease_ends() {
 }
 
 #[test]
-fn only_a_store_that_forgot_between_two_holds_excuses_their_overlap() {
-    let under = |fault, time| {
-        move |h: &mut History| {
-            overlap(h, Write, Write);
-            h.fault(fault, time, time + 10);
-        }
-    };
-    assert_finds([], under(Fault::RestartEmpty, 1200));
-    assert_finds([Overlap(key(), 1, 2)], under(Fault::RestartEmpty, 500));
-    assert_finds([Overlap(key(), 1, 2)], under(Fault::RestartEmpty, 1700));
-    assert_finds([Overlap(key(), 1, 2)], under(Fault::FailOver, 1200));
-}
-
-#[test]
-fn a_store_that_forgot_must_still_raise_its_tokens() {
-    assert_finds([TokenDidNotRise(key(), 1, 2)], |h| {
-        h.hold(1, Write, 9, 1000, 1010);
-        h.fault(Fault::RestartEmpty, 2000, 3000);
-        h.hold(2, Write, 1, 4000, 4010);
-    });
-}
-
-#[test]
 fn a_transfer_is_applied_as_it_was_reported() {
     let applied = |times, outcome: Outcome| {
         move |h: &mut History| {
@@ -227,6 +269,17 @@ fn a_transfer_is_applied_as_it_was_reported() {
     assert_finds([FailedTransferApplied(1)], applied(1, Outcome::Fenced));
     assert_finds([], applied(1, Outcome::Cancelled));
     assert_finds([], applied(0, Outcome::Cancelled));
+}
+
+#[test]
+fn only_a_stale_transfer_may_lose_its_session() {
+    let failed_at = |time| {
+        move |h: &mut History| {
+            h.hold(1, Transfer, 1, 1000, 1010).end = Some((ms(time), Outcome::Unavailable))
+        }
+    };
+    assert_finds([UnexplainedFailure(1)], failed_at(2000));
+    assert_finds([], failed_at(2020));
 }
 
 #[test]
@@ -259,6 +312,10 @@ fn a_lock_must_come_free_after_a_kill_but_not_during_an_outage() {
         [NotFreedInTime(key(), 1, ms(9000))],
         under(Fault::KillWorker),
     );
+    assert_finds(
+        [NotFreedInTime(key(), 1, ms(10_000))],
+        under(Fault::CutShopLink),
+    );
     assert_finds([], under(Fault::Restart));
 }
 
@@ -274,7 +331,7 @@ fn a_wait_may_not_outlast_its_limit_even_in_an_outage() {
 fn survivors_must_recover_and_the_store_must_empty() {
     assert_finds([NoProgress(1, Read)], |h| {
         h.calls
-            .retain(|_, call| call.workload != Read || call.asked < ms(CALM));
+            .retain(|_, call| call.workload != Read || call.asked < ms(HEALED));
     });
     assert_finds([Unfinished(1)], |h| h.unfinished.push(1));
     assert_finds([Crash(2)], |h| h.crashes.push(2));
@@ -284,5 +341,13 @@ fn survivors_must_recover_and_the_store_must_empty() {
 #[test]
 fn a_run_in_which_too_little_happened_fails() {
     assert_finds([TooLittle("0 faults".into())], |h| h.faults.clear());
-    assert_finds([TooLittle("8 bodies".into())], |h| h.length = ms(10_000));
+    assert_finds([TooLittle("10 bodies".into())], |h| h.length = ms(10_000));
+    let none = |what: &str| [TooLittle(format!("0 {what}"))];
+    assert_finds(none("batches of sales"), |h| h.sales.batches = 0);
+    assert_finds(none("sales CommitUnknown"), |h| {
+        h.fault(Fault::LoseCommit, 0, 1)
+    });
+    assert_finds(none("plain writes that landed after a cancellation"), |h| {
+        h.counter_writes.clear()
+    });
 }

@@ -1,113 +1,100 @@
-//! The worker processes, as the supervisor sees them. Each has a seat: a proxy and a wall clock that
-//! pass to its replacement.
+//! Starts and kills the worker processes. Each runs in a slot, and a replacement inherits the slot's
+//! links and wall clock.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use fastrand::Rng;
-use lock_tests::{Deployment, Folder, Process, Proxy};
+use lock_tests::{Folder, Process};
 
 use crate::history::History;
-use crate::worker::Orders;
+use crate::worker::{Config, Urls};
 
-pub const SEATS: usize = 4;
+pub const SLOTS: usize = 4;
 
-pub struct Crew {
-    seats: Vec<Seat>,
+pub struct Supervisor {
+    slots: Vec<Slot>,
     folder: Folder,
-    bank: String,
     random: Rng,
-    hired: u32,
+    spawned: u32,
     crashes: Vec<u32>,
 }
 
-struct Seat {
+struct Slot {
+    /// The worker's number and its process.
     worker: Option<(u32, Process)>,
-    proxy: Proxy,
-    url: String,
+    urls: Urls,
 }
 
-impl Crew {
-    pub fn start(store: &Deployment, url: &str, bank: String, random: Rng) -> Self {
-        let seat = |_| {
-            let proxy = Proxy::new(store.ports());
-            Seat {
-                worker: None,
-                url: match store {
-                    Deployment::Sqlite(_) => url.to_owned(),
-                    _ => proxy.reroute(url),
-                },
-                proxy,
-            }
+impl Supervisor {
+    /// Starts a worker in each slot, with the URLs that `urls_of` gives for that slot.
+    pub fn start(urls_of: impl Fn(usize) -> Urls, random: Rng) -> Self {
+        let slot = |slot| Slot {
+            worker: None,
+            urls: urls_of(slot),
         };
-        let mut crew = Self {
-            seats: (0..SEATS).map(seat).collect(),
+        let mut supervisor = Self {
+            slots: (0..SLOTS).map(slot).collect(),
             folder: Folder::new(),
-            bank,
             random,
-            hired: 0,
+            spawned: 0,
             crashes: Vec::new(),
         };
-        for seat in 0..SEATS {
-            crew.set_clock(seat, 0);
-            crew.hire(seat);
+        for slot in 0..SLOTS {
+            supervisor.set_clock(slot, 0);
+            supervisor.spawn(slot);
         }
-        crew
+        supervisor
     }
 
-    pub fn proxy(&self, seat: usize) -> &Proxy {
-        &self.seats[seat].proxy
+    pub fn process(&mut self, slot: usize) -> &mut Process {
+        &mut self.slots[slot].worker.as_mut().expect("a worker").1
     }
 
-    pub fn process(&mut self, seat: usize) -> &mut Process {
-        &mut self.seats[seat].worker.as_mut().expect("a worker").1
-    }
-
-    /// Puts the seat's wall clock that many seconds off. The worker sees it within a second.
-    pub fn set_clock(&self, seat: usize, offset: i32) {
+    /// Sets the slot's wall clock `offset` seconds from the true time. The worker sees it within a second.
+    pub fn set_clock(&self, slot: usize, offset: i32) {
         let draft = self.folder.write("clock", format!("{offset:+}\n"));
-        fs::rename(draft, self.file("clock", seat)).expect("the folder is writable");
+        fs::rename(draft, self.file("clock", slot)).expect("the folder is writable");
     }
 
-    pub fn kill(&mut self, seat: usize) {
-        let (number, mut process) = self.seats[seat].worker.take().expect("a worker");
+    pub fn kill(&mut self, slot: usize) {
+        let (number, mut process) = self.slots[slot].worker.take().expect("a worker");
         if process.exit_status().is_some() {
             self.crashes.push(number);
         }
     }
 
-    pub fn hire(&mut self, seat: usize) {
-        self.hired += 1;
-        let orders = Orders {
-            number: self.hired,
+    pub fn spawn(&mut self, slot: usize) {
+        self.spawned += 1;
+        let config = Config {
+            number: self.spawned,
             seed: self.random.u64(..),
-            store: self.seats[seat].url.clone(),
-            bank: self.bank.clone(),
-            journal: self.folder.write(&format!("journal{}", self.hired), ""),
-            finished: self.file("finished", self.hired),
+            urls: self.slots[slot].urls.clone(),
+            journal: self.folder.write(&format!("journal{}", self.spawned), ""),
+            finished: self.file("finished", self.spawned),
         };
-        let log = File::create(self.file("log", self.hired)).expect("the folder is writable");
+        let log = File::create(self.file("log", self.spawned)).expect("the folder is writable");
         let process = Process::spawn(
             Command::new(std::env::current_exe().expect("this program has a path"))
                 .env(
-                    Orders::VARIABLE,
-                    serde_json::to_string(&orders).expect("plain data"),
+                    Config::VARIABLE,
+                    serde_json::to_string(&config).expect("plain data"),
                 )
                 .env("LD_PRELOAD", libfaketime())
-                .env("FAKETIME_TIMESTAMP_FILE", self.file("clock", seat))
+                .env("FAKETIME_TIMESTAMP_FILE", self.file("clock", slot))
                 .env("FAKETIME_CACHE_DURATION", "1")
                 .env("FAKETIME_DONT_FAKE_MONOTONIC", "1")
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
                 .stderr(log),
         );
-        self.seats[seat].worker = Some((self.hired, process));
+        self.slots[slot].worker = Some((self.spawned, process));
     }
 
     /// Tells the workers to make their last calls, and returns their numbers.
     pub fn wind_down(&mut self) -> Vec<u32> {
-        let workers = self.seats.iter_mut().flat_map(|seat| &mut seat.worker);
+        let workers = self.slots.iter_mut().flat_map(|slot| &mut slot.worker);
         let close_input = |(number, process): &mut (u32, Process)| {
             drop(process.pipes());
             *number
@@ -117,7 +104,7 @@ impl Crew {
 
     /// The workers that have not made their last calls yet.
     pub fn unfinished(&self) -> Vec<u32> {
-        let workers = self.seats.iter().flat_map(|seat| &seat.worker);
+        let workers = self.slots.iter().flat_map(|slot| &slot.worker);
         let numbers = workers.map(|&(number, _)| number);
         numbers
             .filter(|number| !Path::new(&self.file("finished", number)).exists())
@@ -126,13 +113,13 @@ impl Crew {
 
     /// Whether every worker has begun to make calls.
     pub fn has_started(&self) -> bool {
-        (1..=self.hired).all(|number| !self.read("journal", number).is_empty())
+        (1..=self.spawned).all(|number| !self.read("journal", number).is_empty())
     }
 
     /// Kills the workers, and adds what they recorded to the history.
-    pub fn dismiss(mut self, history: &mut History) {
-        (0..SEATS).for_each(|seat| self.kill(seat));
-        for number in 1..=self.hired {
+    pub fn finish(mut self, history: &mut History) {
+        (0..SLOTS).for_each(|slot| self.kill(slot));
+        for number in 1..=self.spawned {
             history.read_journal(&self.read("journal", number));
             history.logs.insert(number, self.read("log", number));
         }
