@@ -21,7 +21,7 @@
 local FORMAT = 'lock-runtime/1\n'
 local call, KEYS, ARGV = redis.call, KEYS, ARGV
 local now, token, token_digits
--- During a recovery pause the counter is not a string (see `block_counter.lua`), and there is no token.
+-- During a recovery pause the counter is a hash (see `block_counter.lua`), and there is no token.
 local is_paused
 
 -- Takes the reply of a protected GET, and raises any other error in it.
@@ -74,7 +74,7 @@ while ARGV[run] do
   elseif (action == 'release' or action == 'withdraw') and ARGV[run + 2] == 'first' then
     owners = owners + 1
     -- A key can simply be deleted if its only entry leaves and has no minimum hold. A key that the
-    -- batch has named before has the term `again`, and is not read twice, since its value may be long.
+    -- batch has named before has the term `again`, so that a long value is not read twice.
     local values, freed, free = call('MGET', unpack(KEYS, first, last)), {}, 0
     local find, byte, ZERO = string.find, string.byte, 48
     local owner_at, at_least_at = #FORMAT + 1, #FORMAT + 34

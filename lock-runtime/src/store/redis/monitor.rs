@@ -6,14 +6,14 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use fastrand::Rng;
-use futures_util::StreamExt;
+use futures_util::{StreamExt, TryFutureExt};
 use redis::aio::{PubSubSink, PubSubStream};
 use redis::{RedisResult, Value};
 use tokio::time::sleep;
 
 use super::names;
 use super::router::Router;
-use super::server::Server;
+use super::server::{PooledConnection, Server};
 use crate::backoff::Backoff;
 use crate::log;
 use crate::store::{Client, StoreError, StoreErrorKind, Wakeup};
@@ -44,7 +44,12 @@ async fn poll(server: &Server) {
     let mut pause = RETRY.longest;
     loop {
         sleep(pause).await;
-        (failures, pause) = match server.poll().await.flatten() {
+        (failures, pause) = match server
+            .connection()
+            .and_then(PooledConnection::poll)
+            .await
+            .flatten()
+        {
             Ok(()) => (0, POLL_INTERVAL),
             Err(error) => (failures.saturating_add(1), retry_pause(&error, failures)),
         };
@@ -85,7 +90,7 @@ async fn subscribe(
     if is_reconnect {
         // Holders are told to renew only once the server can answer them. They need no marker for
         // that, so the inner error is left to the next poll.
-        let _ = server.poll().await?;
+        let _ = server.connection().await?.poll().await?;
     }
     let (address, mut process) = (&server.address, server.watch_process());
     let (mut sink, stream) = server

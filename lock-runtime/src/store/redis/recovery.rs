@@ -296,7 +296,7 @@ async fn block_counters(
     Ok(())
 }
 
-/// A pipeline that starts by loading the script, and the script's hash. Users need no right to `EVAL`.
+/// A pipeline that first loads the script, and the script's hash. So `EVAL` need not be allowed.
 fn load(source: &str) -> (Pipeline, String) {
     let mut commands = redis::pipe();
     commands.cmd("SCRIPT").arg("LOAD").arg(source);

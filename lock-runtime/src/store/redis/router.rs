@@ -153,7 +153,7 @@ impl Router {
         let routes = self.routes();
         let checks = routes.primaries.iter().map(async |server| {
             // A user who cannot write the marker may still list locks.
-            let _ = server.poll().await?;
+            let _ = server.connection().await?.poll().await?;
             sleep(server.recovery.startup_delay_left()).await;
             Ok(())
         });

@@ -26,8 +26,8 @@ use crate::store::{StoreError, StoreErrorKind};
 /// next refresh.
 const LATE_ANSWER_WAIT: Duration = Duration::from_millis(250);
 
-/// A promotion cuts the Sentinels' connections for a moment, so a cut alone does not mean that a replica
-/// has died. They ping it every second.
+/// A promotion cuts the Sentinels' connections for a moment, so a cut alone does not mean that a
+/// replica has died. They ping it every second.
 const DEAD_AFTER: Duration = Duration::from_secs(2);
 
 type Fields = HashMap<String, String>;
@@ -132,7 +132,7 @@ async fn ask(
 ) -> Result<SentinelView, StoreError> {
     let mut commands = redis::pipe();
     // The address is asked last, in case a failover ends between the replies. The new primary then
-    // waits for too many replicas, which is safe. The other order could let the old one wait for none.
+    // waits for too many replicas, which is safe. In the other order the old one waits for none.
     for query in ["MASTER", "REPLICAS", "GET-MASTER-ADDR-BY-NAME"] {
         commands.cmd("SENTINEL").arg(query).arg(name);
     }

@@ -67,7 +67,7 @@ impl Liveness {
         self.alive_until - start >= self.longest_lease()
     }
 
-    /// The lease from `start` that the session is certain to outlive, unless that is too short to use.
+    /// The lease from `start` that the session is certain to outlive, unless it is too short.
     pub fn safe_lease(&self, start: Moment, asked: Duration) -> Option<Duration> {
         let proven = self.longest_lease().min(self.alive_until - start);
         (proven >= asked.min(self.timeout / 8)).then(|| proven.min(asked))

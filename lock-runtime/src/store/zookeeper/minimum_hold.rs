@@ -163,9 +163,7 @@ impl Sweeper {
             }
             self.due.send_replace(Instant::now() + LONGEST_INTERVAL);
             if let Err(error) = self.sweep(connection).await {
-                log::defer(
-                    move || tracing::debug!(%error, "could not sweep the minimum holds that have ended"),
-                );
+                log::defer(move || tracing::debug!(%error, "could not sweep ended minimum holds"));
             }
             sleep(SHORTEST_INTERVAL).await;
         }

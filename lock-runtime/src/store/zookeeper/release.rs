@@ -47,7 +47,7 @@ pub(super) async fn release(
                     }
                 }
                 (refused, Err(error)) => {
-                    // The delete may still be on its way to the leader, so a read would prove nothing.
+                    // The delete may still be on its way to the leader, so a read proves nothing.
                     if refused.is_none() {
                         entry.node = Node::Unknown;
                     }

@@ -1,26 +1,21 @@
-//! One primary: its connections, and the checks that a write must pass before it counts.
+//! The checks that a write must pass before it counts.
 //!
 //! `WAIT` covers only its own connection's writes, and blocks that connection. So each batch takes
-//! a connection for itself. One pipeline carries its script calls, a read of the [`Recovery`] marker,
+//! a connection for itself. One pipeline carries its script calls, a read of the recovery marker,
 //! an `INFO` that counts the replicas, and a `WAIT` for as many as there were last time. A second
-//! `WAIT` is needed only if the count has grown, or if one of the [`Replicas`] may still be loading.
+//! `WAIT` is needed only if the count has grown, or if a replica may still be loading.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use redis::{Cmd, Pipeline, Value};
-use tokio::sync::watch;
 
-use super::config::{RedisConfig, ReplicaAck};
-use super::connection::{Address, Connection};
-use super::error::unexpected_reply;
-use super::info::Info;
-use super::recovery::Recovery;
-use super::replicas::Replicas;
-use super::script;
+use super::Server;
 use crate::clock::Moment;
-use crate::store::{StoreError, Wakeup};
+use crate::store::StoreError;
+use crate::store::redis::config::ReplicaAck;
+use crate::store::redis::connection::Connection;
+use crate::store::redis::info::Info;
 
 /// How long all the `WAIT`s for one write may take together.
 const REPLICA_TIMEOUT: Duration = Duration::from_secs(1);
@@ -28,40 +23,12 @@ const REPLICA_TIMEOUT: Duration = Duration::from_secs(1);
 /// The length of each `WAIT` while a replica may be loading. An `INFO` after each looks at it again.
 const SHORT_WAIT: Duration = Duration::from_millis(100);
 
-/// A server without replicas is not asked about them again for this long, which saves a busy client
-/// most `INFO` calls.
-const NO_REPLICAS_VALID_FOR: Duration = Duration::from_millis(10);
-
 /// How often a new connection checks where the address leads, while a replica is missing.
 const ADDRESS_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(super) struct Server {
-    pub address: Address,
-    pub config: Arc<RedisConfig>,
-    pub recovery: Recovery,
-    /// Whether a failover keeps this address, so that neither Sentinel nor a cluster announces it.
-    has_fixed_address: bool,
-    /// The process that the newest connection reached.
-    run_id: watch::Sender<Option<Arc<str>>>,
-    state: Mutex<State>,
-}
-
-struct State {
-    /// All to the process in `run_id`.
-    idle: Vec<Connection>,
-    /// When the newest connection was begun.
-    address_checked: Moment,
-    wakeup: Wakeup,
-    replicas: Replicas,
-    promotable_replicas: usize,
-    /// The offset that every replica in step had reached, when the server last accepted writes.
-    replicated_offset: u64,
-    no_replicas_until: Moment,
-}
-
 /// A connection in use. Unless it is [put back](Self::put_back), the idle ones are closed with it,
 /// because whatever broke or stalled this one has probably hit them too.
-pub(super) struct PooledConnection<'a> {
+pub(in crate::store::redis) struct PooledConnection<'a> {
     server: &'a Server,
     connection: Connection,
     run_id: Arc<str>,
@@ -80,7 +47,7 @@ impl Drop for DisconnectOnDrop<'_> {
 
 /// What a pipeline's writes include. Each kind needs the checks of those before it, and more.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum WriteKind {
+pub(in crate::store::redis) enum WriteKind {
     /// If a failover loses a release, others only wait longer.
     Release,
     /// The replicas must confirm a renewal or a revocation.
@@ -90,172 +57,23 @@ pub(super) enum WriteKind {
 }
 
 /// The replies to a pipeline, and whether its writes count.
-pub(super) struct Written {
+pub(in crate::store::redis) struct Written {
     pub replies: Vec<Value>,
     /// If the replicas have the writes, the longest lease that a holder may rely on.
     pub confirmed: Result<Duration, StoreError>,
     pub grants_allowed: Result<(), StoreError>,
 }
 
-impl Server {
-    pub fn new(address: Address, config: Arc<RedisConfig>, has_fixed_address: bool) -> Self {
-        let state = Mutex::new(State {
-            idle: Vec::new(),
-            address_checked: Moment::PAST,
-            wakeup: Wakeup::Polled,
-            replicas: Replicas::default(),
-            promotable_replicas: 0,
-            replicated_offset: 0,
-            no_replicas_until: Moment::PAST,
-        });
+impl<'a> PooledConnection<'a> {
+    pub(super) fn new(server: &'a Server, connection: Connection, run_id: Arc<str>) -> Self {
         Self {
-            address,
-            recovery: Recovery::new(config.recovery_pause, has_fixed_address),
-            has_fixed_address,
-            config,
-            run_id: watch::Sender::default(),
-            state,
-        }
-    }
-
-    /// An idle connection, or a new one to a server that is checked and has the script.
-    pub async fn connection(&self) -> Result<PooledConnection<'_>, StoreError> {
-        let idle = self.state.lock().idle.pop();
-        let idle = idle.zip(self.run_id.borrow().clone());
-        let (connection, run_id) = match idle {
-            Some(idle) => idle,
-            None => Box::pin(self.connect()).await?,
-        };
-        Ok(PooledConnection {
-            server: self,
+            server,
             connection,
             run_id,
-            on_drop: DisconnectOnDrop(Some(self)),
-        })
-    }
-
-    pub fn disconnect(&self) {
-        self.state.lock().idle.clear();
-    }
-
-    /// Changes when the address turns out to lead to another process.
-    pub fn watch_process(&self) -> watch::Receiver<Option<Arc<str>>> {
-        self.run_id.subscribe()
-    }
-
-    pub fn wakeup(&self) -> Wakeup {
-        self.state.lock().wakeup
-    }
-
-    pub fn set_wakeup(&self, wakeup: Wakeup) {
-        self.state.lock().wakeup = wakeup;
-    }
-
-    /// Makes writes wait for this many replicas, even if the server no longer sees them.
-    pub fn set_promotable_replicas(&self, count: usize) {
-        self.state.lock().promotable_replicas = count;
-    }
-
-    /// Takes over what is known of the primary that this one has replaced.
-    pub fn succeed(&self, predecessor: &Self) {
-        let offset = predecessor.state.lock().replicated_offset;
-        self.recovery.succeed(&predecessor.recovery, offset);
-    }
-
-    /// Looks for a loss of data, a demotion or a moved address. The outer error is a failure to
-    /// reach a usable primary. The inner one prevents only grants.
-    pub async fn poll(&self) -> Result<Result<(), StoreError>, StoreError> {
-        let mut pooled = self.connection().await?;
-        let mut commands = redis::pipe();
-        commands.add_command(info_replication());
-        if let Some(query) = self.recovery.marker_query() {
-            commands.add_command(query);
-        }
-        let mut replies = pooled.connection.exchange(&commands).await?.into_iter();
-        self.note_replicas(replies.next())?;
-        let checked = pooled.check_marker(replies.next()).await;
-        pooled.longest_lease().await?;
-        pooled.put_back();
-        Ok(checked)
-    }
-
-    async fn connect(&self) -> Result<(Connection, Arc<str>), StoreError> {
-        let begun = Moment::now();
-        let mut connection = self.config.connector.connect(&self.address).await?;
-        let mut commands = redis::pipe();
-        commands
-            .cmd("INFO")
-            .cmd("SCRIPT")
-            .arg("LOAD")
-            .arg(script::SOURCE);
-        let replies = connection.exchange(&commands).await?.try_into();
-        let [info, loaded]: [Value; 2] = replies.map_err(|_| unexpected_reply())?;
-        // `INFO` is checked first, because it explains why a Sentinel cannot load a script.
-        let info = Info(self.address.read(info)?);
-        info.check(&self.address, &self.config)?;
-        self.recovery.note_connection(&info);
-        self.address.read::<()>(loaded)?;
-        let run_id = Arc::from(info.run_id());
-        self.note_process(&run_id, begun);
-        self.state.lock().note_replicas(&info, &self.config);
-        Ok((connection, run_id))
-    }
-
-    fn note_process(&self, run_id: &Arc<str>, connection_begun: Moment) {
-        let is_replaced = self.run_id.send_if_modified(|current| {
-            let earlier = current.replace(run_id.clone());
-            earlier.is_some_and(|earlier| earlier != *run_id)
-        });
-        let mut state = self.state.lock();
-        state.address_checked = state.address_checked.max(connection_begun);
-        if is_replaced {
-            state.idle.clear();
-            state.replicas = Replicas::default();
+            on_drop: DisconnectOnDrop(Some(server)),
         }
     }
 
-    /// Takes in the reply to `INFO replication`.
-    fn note_replicas(&self, reply: Option<Value>) -> Result<(), StoreError> {
-        let info = Info(self.address.read(reply.ok_or_else(unexpected_reply)?)?);
-        info.check_role(&self.address)?;
-        self.state.lock().note_replicas(&info, &self.config);
-        Ok(())
-    }
-
-    /// How many replicas must confirm a write: without those that may be loading, and with them.
-    fn replicas_needed(&self) -> (usize, usize) {
-        let state = self.state.lock();
-        let fewest = state.fewest_replicas(&self.config);
-        let replicas = &state.replicas;
-        (
-            fewest.max(replicas.confirming()),
-            fewest.max(replicas.awaited()),
-        )
-    }
-}
-
-impl State {
-    fn note_replicas(&mut self, info: &Info, config: &RedisConfig) {
-        self.replicas.note(info);
-        if self.replicas.awaited() >= self.fewest_replicas(config) {
-            self.replicated_offset = self.replicas.lowest_offset(info);
-        }
-        self.no_replicas_until = match info.connected_replicas() {
-            0 => Moment::now() + NO_REPLICAS_VALID_FOR,
-            _ => Moment::PAST,
-        };
-    }
-
-    /// With fewer replicas than this, no write is confirmed.
-    fn fewest_replicas(&self, config: &RedisConfig) -> usize {
-        match config.replica_ack {
-            ReplicaAck::Off => 0,
-            ReplicaAck::Connected { at_least } => at_least.max(self.promotable_replicas),
-        }
-    }
-}
-
-impl PooledConnection<'_> {
     pub async fn exchange(&mut self, commands: &Pipeline) -> Result<Vec<Value>, StoreError> {
         self.connection.exchange(commands).await
     }
@@ -314,6 +132,22 @@ impl PooledConnection<'_> {
             confirmed,
             grants_allowed,
         })
+    }
+
+    /// Looks for a loss of data, a demotion or a moved address. The outer error is a failure to
+    /// reach a usable primary. The inner one prevents only grants.
+    pub async fn poll(mut self) -> Result<Result<(), StoreError>, StoreError> {
+        let mut commands = redis::pipe();
+        commands.add_command(info_replication());
+        if let Some(query) = self.server.recovery.marker_query() {
+            commands.add_command(query);
+        }
+        let mut replies = self.connection.exchange(&commands).await?.into_iter();
+        self.server.note_replicas(replies.next())?;
+        let checked = self.check_marker(replies.next()).await;
+        self.longest_lease().await?;
+        self.put_back();
+        Ok(checked)
     }
 
     pub fn put_back(mut self) {
