@@ -15,6 +15,7 @@ macro_rules! pages {
 pages! {
     readme: "README.md",
     attribute: "docs/attribute.md",
+    batching: "docs/batching.md",
     by_hand: "docs/by-hand.md",
     configuration: "docs/configuration.md",
     custom_store: "docs/custom-store.md",

@@ -114,6 +114,14 @@ async fn a_statement_that_the_application_has_named_is_not_used_and_none_is_left
     }
 
     #[optimistic_update(db = pool)]
+    async fn read_on_the_connection(pool: &Pool) -> AppResult<i64> {
+        Ok(sqlx::query_scalar(READ)
+            .bind(1i64)
+            .fetch_one(tx.connection())
+            .await?)
+    }
+
+    #[optimistic_update(db = pool)]
     async fn prepare(pool: &Pool) -> AppResult<()> {
         tx.prepare(READ.into_sql_str()).await?;
         Ok(tx.load::<Account>(1).await.map(drop)?)
@@ -136,6 +144,9 @@ async fn a_statement_that_the_application_has_named_is_not_used_and_none_is_left
         .await
         .unwrap();
     assert_eq!(read(&ours).await.unwrap(), 100);
+    assert_eq!(read_on_the_connection(&ours).await.unwrap(), 100);
+    let left = other.fetch_all("SELECT FROM pg_prepared_statements").await;
+    assert!(left.unwrap().is_empty());
 }
 
 #[tokio::test]

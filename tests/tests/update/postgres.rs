@@ -224,6 +224,29 @@ async fn a_role_that_may_not_create_the_fences_table_uses_a_migrated_one() {
     locks.scope(fence(&pool)).await.unwrap();
 }
 
+#[tokio::test]
+async fn a_batched_call_reads_a_row_that_its_role_may_not_lock() {
+    let shop = Shop::open().await;
+    let pool = suite::connect(&shop.place.url, 1).await;
+    shop.run("CREATE ROLE reader; GRANT SELECT ON accounts TO reader")
+        .await;
+    sqlx::raw_sql("SET ROLE reader")
+        .execute(&pool)
+        .await
+        .unwrap();
+    for restriction in [
+        "",
+        "GRANT UPDATE ON accounts TO reader; ALTER TABLE accounts ENABLE ROW LEVEL SECURITY;
+         CREATE POLICY read_only ON accounts FOR SELECT USING (true)",
+    ] {
+        shop.run(restriction).await;
+        let read = suite::batch::batched(&pool, |tx| {
+            Box::pin(async move { Ok(tx.load::<crate::Account>(1).await?.balance) })
+        });
+        assert_eq!(read.await.unwrap(), 100);
+    }
+}
+
 /// Makes serializable the default of the connections that are opened afterwards.
 async fn serializable_pool(shop: &Shop) -> Pool {
     let database = shop.place.url.rsplit('/').next().unwrap();

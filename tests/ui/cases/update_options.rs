@@ -41,4 +41,26 @@ async fn no_such_argument(pool: &PgPool) -> Result<(), UpdateError> {
     tx.check(true)
 }
 
+#[optimistic_update(key = "stock", batch)]
+async fn batch_without_db(pool: &PgPool) -> Result<(), UpdateError> {
+    tx.check(true)
+}
+
+#[optimistic_update(db = pool, batch)]
+async fn batch_without_key(pool: &PgPool) -> Result<(), UpdateError> {
+    tx.check(true)
+}
+
+#[locking::distributed_lock(key = "stock")]
+#[optimistic_update(db = pool, key = "stock", batch)]
+async fn batch_under_a_lock(pool: &PgPool) -> Result<(), Box<dyn std::error::Error>> {
+    Ok(tx.check(true)?)
+}
+
+#[optimistic_update(db = pool, key = "stock", batch)]
+#[locking::distributed_lock(key = "stock")]
+async fn batch_above_a_lock(pool: &PgPool) -> Result<(), Box<dyn std::error::Error>> {
+    Ok(tx.check(true)?)
+}
+
 fn main() {}

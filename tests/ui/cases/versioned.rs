@@ -81,4 +81,31 @@ struct Flattened {
     rest: (i64, i64),
 }
 
+#[derive(Versioned)]
+#[versioned(table = "t")]
+struct MayLackAColumn {
+    id: i64,
+    version: i64,
+    #[sqlx(default)]
+    note: String,
+}
+
+#[derive(Versioned)]
+#[versioned(table = "t", insert_only)]
+struct InsertOnlyWithAVersion {
+    id: i64,
+    #[versioned(version)]
+    revision: i64,
+}
+
+#[derive(sqlx::FromRow, Versioned)]
+#[versioned(table = "t", insert_only)]
+struct Order {
+    id: i64,
+}
+
+fn save_an_order(tx: &mut locking::Attempt<sqlx::Postgres>, order: &mut Order) {
+    let _ = tx.save(order);
+}
+
 fn main() {}

@@ -3,13 +3,14 @@
 use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
-use sqlx::{Connection, Describe, Either, Execute, Executor, SqlStr};
+use sqlx::{Describe, Either, Execute, Executor, SqlStr};
 use sqlx_core::ext::async_stream::TryAsyncStream;
 
 use super::SqlDatabase;
-use super::batch::{Effect, Entered};
+use super::batch::Entered;
 use super::link::{Health, Link};
 use super::statement::Statement;
+use super::words::{self, Effect};
 use crate::update::UpdateError;
 use crate::update::attempt::{Abort, Attempt};
 
@@ -22,7 +23,12 @@ impl<DB: SqlDatabase> Attempt<DB> {
     ) -> Result<u64, UpdateError> {
         let query = Statement::from_query(query);
         let mut tx = self.enter_for(Effect::of(query.text())).await;
-        match tx.write(query).await? {
+        let hides_statements = tx.vet(&query).map_err(|error| tx.explain(error))?;
+        let matched = tx.write(query).await?;
+        tx.check_still_open(hides_statements)
+            .await
+            .map_err(|error| tx.explain(error))?;
+        match matched {
             0 => Err(tx.conflict("a checked statement matched no row".to_owned())),
             matched => Ok(matched),
         }
@@ -119,27 +125,26 @@ impl<DB: SqlDatabase> Attempt<DB> {
         tx
     }
 
-    /// Runs a request that leaves a named prepared statement on the server.
-    async fn preparing<T>(
-        &mut self,
-        prepare: impl for<'c> FnOnce(&'c mut DB::Connection) -> BoxFuture<'c, sqlx::Result<T>>,
-    ) -> sqlx::Result<T> {
-        let mut tx = self.enter_for(Effect::Any).await;
-        let is_kept = tx
-            .session
-            .link()
-            .facts
-            .capabilities
-            .keeps_prepared_statements;
-        let prepare = |connection| async move {
-            let connection: &mut DB::Connection = connection;
-            let prepared = prepare(connection).await?;
-            if !is_kept {
-                connection.clear_cached_statements().await?;
-            }
-            Ok(prepared)
-        };
-        tx.run(|link| link.run(prepare)).await
+    /// Refuses a statement that would end the transaction, since a retry would repeat the writes
+    /// before it. It returns whether [`check_still_open`](Self::check_still_open) must look afterwards.
+    fn vet(&mut self, query: &Statement<DB>) -> sqlx::Result<bool> {
+        if words::ends_transaction(query.text(), DB::DIALECT) {
+            let reason = "this statement would end the attempt's transaction (on MySQL, DDL and \
+                          `TRUNCATE` commit); run it on the pool, before or after the update";
+            self.refuse(reason);
+            return Err(sqlx::Error::InvalidArgument(reason.to_owned()));
+        }
+        Ok(words::hides_statements(query.text()))
+    }
+
+    async fn check_still_open(&mut self, may_have_ended: bool) -> sqlx::Result<()> {
+        if !may_have_ended || self.run(DB::is_open).await? {
+            return Ok(());
+        }
+        let reason = "the body's own SQL ended the transaction; do not commit or roll back in it";
+        self.session.link().ended_by_body = Some(reason);
+        self.refuse(reason);
+        Err(sqlx::Error::InvalidArgument(reason.to_owned()))
     }
 }
 
@@ -161,6 +166,7 @@ impl<'c, DB: SqlDatabase> Executor<'c> for &'c mut Attempt<DB> {
         let query = Statement::from_query(query);
         Box::pin(TryAsyncStream::new(move |output| async move {
             let mut tx = self.enter_for(Effect::of(query.text())).await;
+            let hides_statements = tx.vet(&query)?;
             let query = tx.session.link().adapt(query);
             // The body may drop the stream at its first row, so this is undone only at the end.
             let had_read = std::mem::replace(&mut tx.session.history.has_read_unseen_rows, true);
@@ -175,7 +181,7 @@ impl<'c, DB: SqlDatabase> Executor<'c> for &'c mut Attempt<DB> {
             };
             let has_read = tx.run(|link| link.run(forward)).await?;
             tx.session.history.has_read_unseen_rows = had_read || has_read;
-            Ok(())
+            tx.check_still_open(hides_statements).await
         }))
     }
 
@@ -188,7 +194,9 @@ impl<'c, DB: SqlDatabase> Executor<'c> for &'c mut Attempt<DB> {
         self.session.history.has_read_unseen_rows = true;
         Box::pin(async move {
             let mut tx = self.enter_for(Effect::of(query.text())).await;
-            tx.run(|link| link.fetch_optional(query)).await
+            let hides_statements = tx.vet(&query)?;
+            let row = tx.run(|link| link.fetch_optional(query)).await?;
+            tx.check_still_open(hides_statements).await.map(|()| row)
         })
     }
 
@@ -200,20 +208,25 @@ impl<'c, DB: SqlDatabase> Executor<'c> for &'c mut Attempt<DB> {
     where
         'c: 'e,
     {
-        let parameters = parameters.to_vec();
-        Box::pin(self.preparing(|connection| {
-            Box::pin(async move {
-                DB::executor(connection)
-                    .prepare_with(sql, &parameters)
-                    .await
-            })
-        }))
+        Box::pin(async move {
+            let prepare = |connection| DB::executor(connection).prepare_with(sql, parameters);
+            self.enter_for(Effect::Transaction)
+                .await
+                .run(|link| link.run(prepare))
+                .await
+        })
     }
 
     fn describe<'e>(self, sql: SqlStr) -> BoxFuture<'e, sqlx::Result<Describe<DB>>>
     where
         'c: 'e,
     {
-        Box::pin(self.preparing(|connection| DB::executor(connection).describe(sql)))
+        Box::pin(async move {
+            let describe = |connection| DB::executor(connection).describe(sql);
+            self.enter_for(Effect::Transaction)
+                .await
+                .run(|link| link.run(describe))
+                .await
+        })
     }
 }

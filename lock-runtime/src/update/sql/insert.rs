@@ -2,10 +2,10 @@
 
 use sqlx::AssertSqlSafe;
 
-use super::batch::Effect;
 use super::history::{Revision, RowName};
 use super::load::Read;
 use super::statement::Statement;
+use super::words::Effect;
 use super::{IntoId, SqlDatabase, Storable};
 use crate::store::Dialect;
 use crate::update::{Attempt, UpdateError};

@@ -33,6 +33,8 @@ pub struct Link<DB: Control> {
     pub(super) begin_is_unconfirmed: bool,
     /// The connection was lent without a guard, and the transaction has not been seen open since.
     pub(super) was_exposed: bool,
+    /// Why writes may be stored, although the attempt has not committed.
+    pub(super) ended_by_body: Option<&'static str>,
     pub(super) changes: Changes,
     /// Its owner has dropped it, and a task is undoing its changes.
     is_orphan: bool,
@@ -80,6 +82,7 @@ impl<DB: Control> Link<DB> {
             ran_own_sql: false,
             begin_is_unconfirmed: false,
             was_exposed: false,
+            ended_by_body: None,
             changes: Changes::default(),
             is_orphan: false,
         }
@@ -145,6 +148,23 @@ impl<DB: Control> Link<DB> {
             .await
     }
 
+    /// Whether the body may have, or may find, named statements that are unsafe behind a pooler.
+    pub(super) fn has_unsafe_statements(&mut self) -> bool {
+        let is_pooled = !self.facts.capabilities.keeps_prepared_statements;
+        is_pooled && self.ran_own_sql && self.connection().cached_statements_size() > 0
+    }
+
+    /// The body can name statements through `connection()` and `prepare`. They are safe only until
+    /// the transaction ends, when the pooler gives the server connection to another client.
+    pub(super) async fn close_named_statements(&mut self) -> sqlx::Result<()> {
+        if self.has_unsafe_statements() {
+            let health = self.health;
+            self.run(Connection::clear_cached_statements).await?;
+            self.health = health;
+        }
+        Ok(())
+    }
+
     /// Whether the database accepts a statement.
     pub(super) async fn succeeds(&mut self, sql: &'static str) -> sqlx::Result<bool> {
         match self.execute(sql).await {
@@ -178,6 +198,7 @@ impl<DB: Control> Link<DB> {
     /// Makes sure that a `COMMIT` would store the whole attempt. Postgres reports success for that
     /// of an aborted transaction, and a guarded connection may have gone on in a second one.
     pub(super) async fn prepare_commit(&mut self) -> sqlx::Result<()> {
+        self.close_named_statements().await?;
         if !self.changes.guard {
             return self.verify().await;
         }
@@ -217,6 +238,9 @@ impl<DB: Control> Link<DB> {
     /// Rolls back and gives up the connection. The row locks are free when this returns, unless the
     /// connection has to be closed instead. An error says why some writes may be stored all the same.
     pub(super) async fn abandon(mut self) -> Result<(), String> {
+        if let Some(reason) = self.ended_by_body {
+            return Err(reason.to_owned());
+        }
         if self.was_exposed && !DB::is_open(&mut self).await.unwrap_or(false) {
             let reason = "the transaction ended on `tx.connection()`, which was taken while a \
                           dropped query was still running, so later writes may be stored";
@@ -225,7 +249,11 @@ impl<DB: Control> Link<DB> {
         if self.health == Health::Busy && !DB::SURVIVES_CANCELLATION {
             return Ok(());
         }
-        if let Err(error) = self.roll_back().await {
+        let rolled_back = async {
+            self.close_named_statements().await?;
+            self.roll_back().await
+        };
+        if let Err(error) = rolled_back.await {
             tracing::debug!(%error, "a rollback failed, so its connection is closed");
         } else if self.ran_own_sql && DB::kept_writes(&mut self).await.unwrap_or(false) {
             let reason = "the rollback could not undo writes to a table without transactions, \

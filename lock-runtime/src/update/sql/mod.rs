@@ -25,6 +25,7 @@ mod statement;
 mod table;
 mod transaction;
 mod versioned;
+mod words;
 
 pub use self::batch::Watchdog;
 pub use self::database::SqlDatabase;

@@ -2,6 +2,7 @@
 
 use std::hash::Hash;
 
+use futures_util::FutureExt;
 use sqlx::error::{BoxDynError, DatabaseError};
 use sqlx::postgres::{PgArgumentBuffer, PgConnectOptions, PgDatabaseError, PgSeverity};
 use sqlx::{ConnectOptions, Connection, Executor, PgConnection, Postgres, Row};
@@ -88,8 +89,15 @@ impl Control for Postgres {
         })
     }
 
-    /// It needs none: after an error, the transaction refuses every statement.
-    fn guard(_: &mut Link<Self>) -> sqlx::Result<()> {
+    /// After an error the transaction refuses every statement, so no write needs a guard. But behind a
+    /// pooler the driver must forget its named statements, which on an idle connection takes one poll.
+    fn guard(link: &mut Link<Self>) -> sqlx::Result<()> {
+        link.close_named_statements().now_or_never().transpose()?;
+        if link.has_unsafe_statements() {
+            let reason = "behind a pooler, `tx.connection()` cannot follow a query that was dropped \
+                          halfway; await that query first";
+            return Err(sqlx::Error::InvalidArgument(reason.to_owned()));
+        }
         Ok(())
     }
 }

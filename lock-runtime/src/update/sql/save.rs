@@ -5,10 +5,10 @@
 //! A retry helps only if it will read the version afresh, so one from outside the attempt, or one
 //! that has been stale before, ends the call.
 
-use super::batch::Effect;
 use super::history::Revision;
 use super::load::{Read, not_found};
 use super::statement::Statement;
+use super::words::Effect;
 use super::{Record, SqlDatabase, Table, Version};
 use crate::store::Dialect;
 use crate::update::UpdateError;

@@ -258,3 +258,28 @@ async fn a_call_cancelled_inside_a_forgotten_savepoint_leaves_no_transaction_ope
     order(&pool, 2).await.unwrap();
     assert_eq!(shop.orders().await, 1);
 }
+
+#[tokio::test]
+async fn sql_that_would_commit_halfway_is_refused_or_reported_and_never_repeated() {
+    #[optimistic_update(db = pool)]
+    async fn commit_early(pool: &Pool, statement: &'static str) -> AppResult<()> {
+        assert_eq!(tx.attempt(), 1);
+        order(&mut *tx, 1).await?;
+        let _ = tx.execute(statement).await;
+        let _ = tx.check(false);
+        Ok(())
+    }
+
+    let shop = Shop::open().await;
+    assert!(database_reason(commit_early(&shop.pool, "COMMIT").await).contains("would end"));
+    assert_eq!(shop.orders().await, 0);
+    let hidden = commit_early(&shop.pool, "SELECT 1; COMMIT").await;
+    assert!(
+        matches!(
+            hidden,
+            Err(AppError::Update(UpdateError::CommitUnknown { .. }))
+        ),
+        "{hidden:?}"
+    );
+    assert_eq!(deposit(shop.pool.clone(), 1, 1).await.unwrap(), 1);
+}

@@ -27,6 +27,9 @@ use crate::update::sql::{SqlDatabase, pool};
 /// A body that takes longer is evicted from its batch.
 const SLOW_BODY: Duration = Duration::from_millis(100);
 
+/// No caller can cancel the committer, so without this a silent link would block its key for ever.
+const LONGEST_STEP: Duration = Duration::from_secs(30);
+
 pub(super) fn start<DB: SqlDatabase>(queue: Arc<BatchQueue<DB>>) {
     let committer = Committer {
         queue,
@@ -119,7 +122,11 @@ impl<DB: SqlDatabase> Committer<DB> {
                 return None;
             }
         };
-        let Err(error) = DB::begin_locking(&mut link, self.queue.id.isolation).await else {
+        let begun = timeout(
+            LONGEST_STEP,
+            DB::begin_locking(&mut link, self.queue.id.isolation),
+        );
+        let Err(error) = begun.await.ok()? else {
             return Some(link);
         };
         // By itself, the first caller will either succeed or get this error.
@@ -173,10 +180,19 @@ impl<DB: SqlDatabase> Committer<DB> {
     }
 
     async fn end(&mut self, shared: Option<Box<Shared<DB>>>) -> Outcome {
-        let Some(mut shared) = shared else {
+        let Some(shared) = shared else {
             self.expects_failures = true;
             return Outcome::Spoiled;
         };
+        match timeout(LONGEST_STEP, self.send_writes(shared)).await {
+            Ok(Ok(link)) => self.commit(link).await,
+            Ok(Err(outcome)) => outcome,
+            Err(_) => Outcome::Refused(Vec::new()),
+        }
+    }
+
+    /// Gives a transaction that is ready to commit, or else rolls it back.
+    async fn send_writes(&mut self, mut shared: Box<Shared<DB>>) -> Result<Link<DB>, Outcome> {
         let is_sound =
             shared.undo_body().await.is_ok() && shared.send_earlier_writes().await.is_ok();
         // A body that failed may not have run again yet.
@@ -189,13 +205,10 @@ impl<DB: SqlDatabase> Committer<DB> {
             None if !is_sound || self.members.is_empty() => Outcome::Spoiled,
             // Halving also makes the next cancellation less likely to hit the batch.
             None if self.has_cancelled_writer() => Outcome::Refused(Vec::new()),
-            None => return self.commit(shared.link).await,
+            None => return Ok(shared.link),
         };
-        shared
-            .link
-            .abandon()
-            .await
-            .map_or_else(Outcome::Unknown, |()| outcome)
+        shared.link.abandon().await.map_err(Outcome::Unknown)?;
+        Err(outcome)
     }
 
     /// It lets go of the rows first. The search needs a transaction only behind a pooler.
@@ -315,7 +328,8 @@ impl<DB: SqlDatabase> Drop for Committer<DB> {
         drop(self.take_batch());
         self.give_verdicts(match self.has_sent_commit {
             true => Outcome::Unknown("the runtime shut down before the answer came".to_owned()),
-            false => Outcome::Spoiled,
+            // After a panic in a field's encoder, this lets the guilty call meet it in its own task.
+            false => Outcome::Refused(self.members.clone()),
         });
         self.queue.with(|state| {
             state.has_committer = false;

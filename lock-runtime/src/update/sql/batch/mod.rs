@@ -15,7 +15,6 @@
 //! at last alone. So an error that a caller sees always comes from a statement of its own.
 
 mod committer;
-mod effect;
 mod member;
 mod queue;
 mod rows;
@@ -23,7 +22,6 @@ mod shared;
 mod watchdog;
 mod writes;
 
-pub(super) use self::effect::Effect;
 pub(super) use self::member::{Admission, Member, Withdrawal};
 pub(super) use self::rows::Entered;
 pub use self::watchdog::Watchdog;

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use super::queue::Mode;
 use super::shared::Shared;
 use super::writes::{self, Write};
-use super::{Effect, Member, watchdog};
+use super::{Member, watchdog};
 use crate::update::attempt::Abort;
 use crate::update::sql::history::RowName;
 use crate::update::sql::load::Read;
+use crate::update::sql::words::Effect;
 use crate::update::sql::{Record, Snapshot, SqlDatabase, Storable, Table, Version};
 use crate::update::{Attempt, UpdateError};
 
@@ -181,13 +182,19 @@ impl<DB: SqlDatabase> Attempt<DB> {
         }
         let waits = is_first && self.session.locks.may_wait_for(name);
         self.session.locks.hold::<T>(name, id);
-        if waits {
-            return self.find(Read::Locking, id).await;
-        }
-        let found = self.find(Read::UnlessLocked, id).await?;
+        let read = if waits {
+            Read::Locking
+        } else {
+            Read::UnlessLocked
+        };
+        let found = self.find(read, id).await?;
         if found.is_none() && self.find::<T>(Read::Plain, id).await?.is_some() {
-            self.session.locks.lose();
-            return self.member().stop(Mode::Deferring).await;
+            // If a rival does not hold it, a row security policy lets the call read but not lock it.
+            let mode = if waits { Mode::Alone } else { Mode::Deferring };
+            if !waits {
+                self.session.locks.lose();
+            }
+            return self.member().stop(mode).await;
         }
         Ok(found)
     }

@@ -2,6 +2,8 @@
 //!
 //! This is no parser. It reads words in strings and comments too, which only errs on the safe side.
 
+use crate::store::Dialect;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect<'a> {
     /// It only adds rows of given values, to the table that this text names. So it cannot see the
@@ -26,9 +28,7 @@ const HARMLESS_CALLS: &[&str] = &["values", "conflict", "now", "gen_random_uuid"
 
 impl<'a> Effect<'a> {
     pub fn of(sql: &'a str) -> Self {
-        let sql = without_leading_comments(sql)
-            .trim_end()
-            .trim_end_matches(';');
+        let sql = trimmed(sql);
         let verb = words(sql).next().unwrap_or_default();
         if !is_one_of(verb, ON_ROWS) || sql.contains(';') || has_word(sql, &["set_config"]) {
             return Self::Transaction;
@@ -49,6 +49,38 @@ impl<'a> Effect<'a> {
             Self::Any
         }
     }
+}
+
+/// Whether the text starts with a statement that would end the transaction.
+pub fn ends_transaction(sql: &str, dialect: Dialect) -> bool {
+    const MYSQL_COMMITS: &[&str] = &[
+        "alter", "create", "drop", "truncate", "rename", "grant", "revoke", "lock", "begin",
+        "start", "analyze", "optimize", "repair", "flush",
+    ];
+    let mut words = words(without_leading_comments(sql)).take(4);
+    let verb = words.next().unwrap_or_default();
+    let mut continues_with = |wanted| words.any(|word| is_one_of(word, wanted));
+    if is_one_of(verb, &["commit", "end", "abort", "rollback"]) {
+        return !continues_with(&["to"]);
+    }
+    dialect == Dialect::MySql
+        && is_one_of(verb, MYSQL_COMMITS)
+        && !continues_with(&["temporary", "atomic"])
+}
+
+/// Whether the text runs statements that [`ends_transaction`] does not see.
+pub fn hides_statements(sql: &str) -> bool {
+    let sql = trimmed(sql);
+    sql.contains(';')
+        || words(sql)
+            .take(1)
+            .any(|verb| is_one_of(verb, &["call", "execute"]))
+}
+
+fn trimmed(sql: &str) -> &str {
+    without_leading_comments(sql)
+        .trim_end()
+        .trim_end_matches(';')
 }
 
 fn without_leading_comments(mut sql: &str) -> &str {
@@ -88,6 +120,22 @@ fn is_one_of(word: &str, wanted: &[&str]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn statements_that_end_a_transaction_are_known() {
+        for (sql, on_mysql, on_postgres) in [
+            ("-- done\ncommit", true, true),
+            ("ROLLBACK", true, true),
+            ("ROLLBACK WORK TO SAVEPOINT mine", false, false),
+            ("TRUNCATE orders", true, false),
+            ("CREATE OR REPLACE TEMPORARY TABLE t (n INT)", false, false),
+            ("BEGIN NOT ATOMIC SELECT 1; END", false, false),
+            ("UPDATE t SET note = 'commit'", false, false),
+        ] {
+            let ends = [Dialect::MySql, Dialect::Postgres].map(|on| ends_transaction(sql, on));
+            assert_eq!(ends, [on_mysql, on_postgres], "{sql}");
+        }
+    }
 
     #[test]
     fn only_an_insert_of_given_values_is_taken_for_one() {
