@@ -3,13 +3,10 @@
 use std::process::Command;
 use std::time::Duration;
 
-use lock_runtime::store::{Dialect, Mode, Reply, Wakeup};
-use lock_tests::eventually;
-use sqlx::postgres::PgConnectOptions;
-use sqlx::{ConnectOptions, Connection, Executor, PgConnection};
+use lock_runtime::store::Dialect;
 use tracing::Level;
 
-use crate::fixture::{Bare, Db, HOUR, acquire, child_input, connect, run_as_child, take};
+use crate::fixture::{Db, child_input, connect, run_as_child, take};
 
 /// Returns the log of a process that runs the calling test with `input`.
 fn log_of_child(input: &str) -> String {
@@ -23,53 +20,31 @@ fn print_log() {
     tracing::info!("the log works");
 }
 
+/// SQLite's statements run on a thread of sqlx's, which would call the subscriber directly.
 #[tokio::test]
-async fn sqlx_logs_no_statement_notice_or_lost_connection() {
-    if let Some(urls) = child_input() {
+async fn no_statement_is_logged() {
+    if let Some(url) = child_input() {
         print_log();
-        for url in urls.split(' ') {
-            take(&connect(url).await.unwrap(), "key").await;
-        }
-        return lose_the_listener(urls.split(' ').next().unwrap()).await;
+        take(&connect(&url).await.unwrap(), "key").await;
+        return;
     }
-    let dbs = [Db::postgres(), Db::pgbouncer(), Db::mysql(), Db::sqlite()];
-    for postgres in &dbs[..2] {
-        // Creating the other half of the schema draws a notice.
-        postgres.sql("CREATE SEQUENCE lock_leases_tokens").await;
-    }
-    let log = log_of_child(&dbs.each_ref().map(|db| &*db.url).join(" "));
-    // This one cannot be switched off. The runtime passes it to the log thread.
-    let unavoidable = "not performing TLS upgrade";
-    let is_sqlx = |line: &str| line.contains(" sqlx") && !line.contains(unavoidable);
+    let db = Db::sqlite();
+    let log = log_of_child(&db.url);
     assert!(
-        log.contains("the log works") && !log.lines().any(is_sqlx),
+        log.contains("the log works") && !log.contains(" sqlx"),
         "{log}"
     );
 }
 
-async fn lose_the_listener(url: &str) {
-    let (holder, waiter) = (Bare::open(url).await, Bare::open(url).await);
-    let ask = acquire(Mode::Exclusive, HOUR);
-    holder.ask("key", ask).await;
-    // Without a password, parsing would look for `.pgpass` and log that.
-    let options: PgConnectOptions = url.replace('@', ":unused@").parse().unwrap();
-    let options = options.disable_statement_logging();
-    let mut operator = PgConnection::connect_with(&options).await.unwrap();
-    for _ in 0..2 {
-        eventually("the waiter listens", async || {
-            matches!(
-                waiter.ask("key", ask).await,
-                Reply::Busy {
-                    wakeup: Wakeup::Pushed,
-                    ..
-                }
-            )
-        })
-        .await;
-        let end = "SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity
-                   WHERE datname = current_database() AND query ~ '^LISTEN'";
-        operator.execute(end).await.unwrap();
-    }
+on!(the_server_is_told_to_send_no_notices: postgres, pgbouncer);
+async fn the_server_is_told_to_send_no_notices(db: Db) {
+    let locks = db.locks().await;
+    db.sql(
+        "ALTER TABLE lock_leases
+         ADD CHECK (current_setting('client_min_messages') = 'error') NOT VALID",
+    )
+    .await;
+    take(&locks, "key").await;
 }
 
 #[tokio::test]

@@ -53,7 +53,13 @@ async fn each_table_is_a_store_of_its_own(db: Db) {
     let at = async |table: &str| connect(&format!("{}?table={table}", db.url)).await.unwrap();
     let _guard = at("order").await.lock("key").acquire().await.unwrap();
     assert!(is_busy(&at(&format!("{schema}.order")).await, "key").await);
-    for other in ["Zámky-2", &"n".repeat(56), "lease", "fold", "appended"] {
+    for other in [
+        "Zámky-2",
+        &"n".repeat(56),
+        "lease",
+        "compaction",
+        "appended",
+    ] {
         assert!(!is_busy(&at(other).await, "key").await);
     }
 }

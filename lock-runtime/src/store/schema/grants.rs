@@ -7,8 +7,8 @@
 //! `PUBLIC`, the roles with the usual names, and any role that can be reached only by `SET ROLE`,
 //! which is how such an API works.
 
-/// A query for `(relation, grantee, is_ours)`: the web API roles that still have their default privileges
-/// on `relations`, which is a list of `regclass` expressions.
+/// A query for `(relation, grantee, is_ours)`: the web API roles that still have their default
+/// privileges on `relations`, which is a list of `regclass` expressions.
 pub(crate) fn web_grants(relations: &str) -> String {
     format!(
         "SELECT DISTINCT c.oid::regclass AS relation, coalesce(quote_ident(r.rolname), 'PUBLIC') AS grantee,

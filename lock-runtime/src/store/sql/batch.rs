@@ -1,7 +1,7 @@
 //! From a batch of requests to its answers, in as few transactions as the rows allow.
 //!
-//! The first transaction answers nearly everything. Another follows for a delete that missed, or for
-//! a grant that has to be confirmed. Cleaning up rows and waking newly found waiters is
+//! The first transaction answers nearly everything. Another follows for a delete that missed, or
+//! for a grant that has to be confirmed. Cleaning up rows and waking newly found waiters is
 //! [deferred](super::deferred), so that no grant waits for it.
 
 use std::sync::Arc;

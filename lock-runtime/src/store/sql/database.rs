@@ -7,7 +7,7 @@ use super::transaction::{LeaseTransaction, Version, Written};
 use crate::store::schema::Tables;
 use crate::store::{Dialect, StoreError, StoreUrl, Wakeup, async_trait};
 
-/// One kind of database. No method leaves a transaction open while it waits for the client.
+/// One kind of database. No method leaves a transaction open while it waits for the network.
 #[async_trait]
 pub(super) trait Database: Send + Sync + 'static {
     /// One connection, set up for the statements below.
@@ -48,8 +48,8 @@ pub(super) trait Database: Send + Sync + 'static {
         sql: &str,
     ) -> sqlx::Result<Vec<LeaseRow>>;
 
-    /// Fails with [`Refusal::Unsafe`] if the tables cannot keep locks safely. It runs on connecting,
-    /// and before each sweep.
+    /// Fails with [`Refusal::Unsafe`] if the tables cannot keep locks safely. It runs on
+    /// connecting, and before each sweep.
     async fn check(&self, connection: &mut Self::Connection) -> sqlx::Result<()>;
 
     /// Puts the rights on the tables in order. It runs once, on connecting.

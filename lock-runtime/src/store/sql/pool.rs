@@ -1,7 +1,7 @@
 //! The store's own connections.
 //!
-//! We do not use sqlx's pool because it pings a connection on the way out and on the way back, which
-//! would make each lock request three round trips in place of one.
+//! We do not use sqlx's pool because it pings every connection that comes back, with no way to turn
+//! that off, which would double the round trips of a lock request.
 
 use std::time::Duration;
 

@@ -28,8 +28,8 @@ pub(super) struct Servers<O> {
 }
 
 impl<O> Servers<O> {
-    /// Takes the hosts, the login and their parameters out of the URL. `options` is called with each
-    /// host and its port, or once without a host if the URL has none.
+    /// Takes the hosts, the login and their parameters out of the URL. `options` is called with
+    /// each host and its port, or once without a host if the URL has none.
     pub fn take(
         url: &mut StoreUrl,
         options: impl Fn(&StoreUrl, Option<&str>, Option<u16>) -> Result<O, StoreError>,

@@ -31,7 +31,8 @@ pub(super) struct SqlStore<D: Database> {
     pub client: Client,
     pub deferred: DeferredWrites,
     pub row_cache: Mutex<HashMap<Arc<str>, CachedRow>>,
-    /// The rows that were found locked. They stay out of batches until they are free or their version changes.
+    /// The rows that were found locked. They stay out of batches until they are free or their
+    /// version changes.
     pub locked: Mutex<HashMap<Arc<str>, Version>>,
     /// Keys whose journals were unreadable. They are only read, since an append would keep the
     /// row from expiring.
@@ -95,7 +96,8 @@ impl<D: Database> SqlStore<D> {
         let mut locked = self.locked.lock();
         for key in keys {
             let earlier = locked.remove(key);
-            // A busy row can be locked each time we look, but it is not stuck if its version changes.
+            // A busy row can be locked each time we look, but it is not stuck if its version
+            // changes.
             if let Some(&version) = found.get(key.as_bytes())
                 && earlier.is_none_or(|earlier| earlier == version)
             {

@@ -114,7 +114,8 @@ pub(super) struct Stamp {
     pub time: Duration,
 }
 
-/// The result of replaying a journal. It displays as the compacted journal, which has the same queue.
+/// The result of replaying a journal. It displays as the compacted journal, which has the same
+/// queue.
 #[derive(Debug, Default)]
 pub(super) struct Replay<'a> {
     pub queue: Queue<&'a str>,

@@ -2,7 +2,8 @@ use proptest::prelude::*;
 
 use super::*;
 
-/// Every kind of line, and every branch of the grant rule. Rows like this exist, so it must never change.
+/// Every kind of line, and every branch of the grant rule. Rows like this exist, so it must never
+/// change.
 const JOURNAL: &str = "\
 holds 0000000000000001000000000000000a s 9000000 7 1000000 0 renewable 11 host f
 waits 0000000000000002000000000000000a x 2100000 12 my%20host a::b

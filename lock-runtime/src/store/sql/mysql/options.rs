@@ -18,7 +18,8 @@ impl MySqlOptions {
     pub fn parse(mut url: StoreUrl) -> Result<Self, StoreError> {
         let tls = TlsOptions::take(&mut url)?;
         let base = secured(MySqlConnectOptions::new(), &tls).disable_statement_logging();
-        // These suit the application's queries. Ours send only bytes and numbers, and prepare nothing.
+        // These suit the application's queries. Ours send only bytes and numbers, and prepare
+        // nothing.
         for name in [
             "charset",
             "collation",

@@ -1,16 +1,17 @@
 //! The script of a transaction, sent in one packet from `BEGIN` to `COMMIT`.
 //!
 //! **Tokens.** MySQL has no sequences, so each key belongs to one of a few counters, and a token is
-//! the sum of all of them. A transaction that may grant first raises its keys' counters, which locks
-//! them until the commit. So the grants of one key draw their tokens one after another, even if its
-//! row was deleted in between, while grants on other counters commit side by side.
+//! the sum of all of them. A transaction that may grant first raises its keys' counters, which
+//! locks them until the commit. So the grants of one key draw their tokens one after another, even
+//! if its row was deleted in between, while grants on other counters commit side by side.
 //!
 //! The sum also keeps up with the server's clock, so that tokens rise through a failover. A grant
 //! adds the gap to its own counter. Concurrent grants would each add it and overshoot, so a large
 //! gap goes to one extra counter instead, which they all lock.
 //!
 //! **Errors.** An error ends a script with its transaction open, and the client rolls back at once.
-//! In case the client is frozen, the script first tells the server to hang up after a second's silence.
+//! In case the client is frozen, the script first tells the server to hang up after a second's
+//! silence.
 //!
 //! **Demotion.** `read_only` does not bind a privileged user, so each script checks it: before it
 //! writes, and again after its commit, since a server can be demoted at any moment.

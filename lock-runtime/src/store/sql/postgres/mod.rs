@@ -28,8 +28,8 @@ use crate::store::schema::Tables;
 use crate::store::{Client, Store, StoreError, StoreUrl, Wakeup, async_trait};
 
 /// Notices are off because sqlx would log them on the I/O thread. The plan is fixed because the
-/// table swings between empty and huge, so its statistics mislead. `tcp_user_timeout` frees the rows
-/// of a client whose network fails while the server is sending it an answer.
+/// table swings between empty and huge, so its statistics mislead. `tcp_user_timeout` frees the
+/// rows of a client whose network fails while the server is sending it an answer.
 const SETTINGS: [&str; 6] = [
     "client_min_messages = error",
     "lock_timeout = 200",

@@ -140,7 +140,8 @@ impl WriteStatement {
         };
         let with = if parts.is_empty() { "" } else { "WITH" };
         let (parts, lines) = (parts.join(","), lines.join(" UNION ALL "));
-        // The outer `SELECT` depends on the aggregate, so its `nextval` runs after all rows are written.
+        // The outer `SELECT` depends on the aggregate, so its `nextval` runs after all rows are
+        // written.
         let sql = format!(
             "{with} {parts}
              SELECT CASE WHEN octet_length(answer) <= {LARGEST_ANSWER} THEN answer

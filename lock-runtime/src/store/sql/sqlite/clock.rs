@@ -34,8 +34,9 @@ pub(super) struct Boot {
 }
 
 impl Boot {
-    /// Linux names its boots. Elsewhere `session` stands in, since processes that have the file open
-    /// together are in the same boot. `None` where processes do not share a clock of the uptime.
+    /// Linux names its boots. Elsewhere `session` stands in, since processes that have the file
+    /// open together are in the same boot. `None` where processes do not share a clock of the
+    /// uptime.
     pub fn current(session: u32) -> Option<Self> {
         let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
         let id = id.and_then(|id| i64::from_str_radix(id.replace('-', "").get(..15)?, 16).ok());

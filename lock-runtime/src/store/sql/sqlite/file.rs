@@ -2,8 +2,8 @@
 //!
 //! A process keeps a deleted or replaced file open, and would not exclude those that open the new
 //! one. So each client checks after every statement that the path still leads to its file. To keep
-//! new clients out until the old ones have gone, it also keeps a shared lock on a hidden file beside
-//! the database, which records the inode that is in use and a [session](FileLock::session).
+//! new clients out until the old ones have gone, it also keeps a shared lock on a hidden file
+//! beside the database, which records the inode that is in use and a [session](FileLock::session).
 
 use std::fs::{self, File, Metadata, TryLockError};
 use std::io::{self, Read, Seek, Write};

@@ -74,7 +74,8 @@ impl Sqlite {
         Ok(written)
     }
 
-    /// The statements that the transaction needs. The first two parameters are the wall clock and the uptime.
+    /// The statements that the transaction needs. The first two parameters are the wall clock and
+    /// the uptime.
     fn script(&self, transaction: &LeaseTransaction) -> String {
         let Tables { leases, tokens, .. } = &self.tables;
         let shape = Shape::of(transaction);

@@ -37,7 +37,8 @@ impl Tunnel {
     }
 
     /// MySQL switches in the middle of the login, so this passes the login on packet by packet.
-    /// sqlx numbers each packet after the last one that it got, so only its first needs a new number.
+    /// sqlx numbers each packet after the last one that it got, so only its first needs a new
+    /// number.
     pub(super) async fn upgrade_mysql(
         &self,
         driver: &mut UnixStream,
