@@ -6,11 +6,10 @@
 //! curl localhost:3000/items/console
 //! ```
 //!
-//! Start another with `LISTEN=127.0.0.1:3001`. With `LOCK_URL` and `DATABASE_URL` unset, instances
-//! share two SQLite files in the working folder.
+//! Start another with `LISTEN=127.0.0.1:3001`. With `DATABASE_URL` unset, instances share a SQLite
+//! file in the working folder. The database is all that they share: this needs no lock store.
 
 use std::error::Error;
-use std::time::Duration;
 
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
@@ -18,27 +17,17 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, put};
 use axum::{Json, Router};
 use clap::Parser;
-use lock_runtime::{LockError, Locks, UpdateError, Versioned, distributed_lock, optimistic_update};
+use lock_runtime::{UpdateError, Versioned, optimistic_update};
 use serde::Serialize;
 use sqlx::SqlitePool;
 use sqlx::sqlite::SqliteConnectOptions;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-const GRACE: Duration = Duration::from_secs(5);
-
 #[derive(Parser)]
 struct Config {
     #[arg(long, env, default_value = "127.0.0.1:3000")]
     listen: String,
-    /// Any lock store
-    #[arg(
-        long,
-        env,
-        hide_env_values = true,
-        default_value = "sqlite://flash-sale-locks.db"
-    )]
-    lock_url: String,
     /// A SQLite database
     #[arg(long, env, default_value = "sqlite://flash-sale.db")]
     database_url: SqliteConnectOptions,
@@ -56,37 +45,42 @@ struct Item {
     version: i64,
 }
 
-/// The lock makes buyers queue in order instead of colliding, and the fence refuses an instance
-/// that was paused past its lease. A buyer gets one of each item, so a request is safe to repeat.
-#[distributed_lock(key = "item:{sku}", ttl = "2s", renew, wait = "10s", bind = lease)]
-#[optimistic_update(db = pool)]
-async fn buy(pool: &SqlitePool, sku: &str, buyer: &str) -> Result<StatusCode, SaleError> {
-    tx.fence(lease).await?;
+#[derive(sqlx::FromRow, Versioned)]
+#[versioned(table = "orders", insert_only)]
+struct Order {
+    #[versioned(id)]
+    sku: String,
+    #[versioned(id)]
+    buyer: String,
+}
+
+/// Buyers who wait for the same item share one transaction, and so one write to disk. Each still
+/// gets the result that it would have got alone, and only after the commit.
+#[optimistic_update(db = pool, key = "item:{sku}", batch)]
+async fn buy(pool: &SqlitePool, sku: &str, buyer: &str) -> Result<(), SaleError> {
     let mut item: Item = tx.load(sku.to_owned()).await?;
-    let order = sqlx::query("INSERT OR IGNORE INTO orders (sku, buyer) VALUES (?, ?)");
-    if order
-        .bind(sku)
-        .bind(buyer)
-        .execute(&mut *tx)
-        .await?
-        .rows_affected()
-        == 0
-    {
-        return Ok(StatusCode::OK);
-    }
     if item.stock == 0 {
         return Err(SaleError::SoldOut);
     }
     item.stock -= 1;
     tx.save(&mut item).await?;
-    Ok(StatusCode::CREATED)
+    let (sku, buyer) = (sku.to_owned(), buyer.to_owned());
+    Ok(tx.insert(&Order { sku, buyer }).await?)
 }
 
+/// The orders' primary key allows a buyer one of each item, so a request is safe to repeat.
 async fn put_order(
     State(pool): State<SqlitePool>,
     Path((sku, buyer)): Path<(String, String)>,
 ) -> Result<StatusCode, SaleError> {
-    buy(&pool, &sku, &buyer).await
+    let Err(error) = buy(&pool, &sku, &buyer).await else {
+        return Ok(StatusCode::CREATED);
+    };
+    let earlier = sqlx::query("SELECT 1 FROM orders WHERE sku = ? AND buyer = ?");
+    match earlier.bind(sku).bind(buyer).fetch_optional(&pool).await? {
+        Some(_) => Ok(StatusCode::OK),
+        None => Err(error),
+    }
 }
 
 async fn get_item(
@@ -102,8 +96,6 @@ enum SaleError {
     #[error("sold out")]
     SoldOut,
     #[error(transparent)]
-    Lock(#[from] LockError),
-    #[error(transparent)]
     Update(#[from] UpdateError),
     #[error(transparent)]
     Sql(#[from] sqlx::Error),
@@ -113,21 +105,15 @@ impl IntoResponse for SaleError {
     fn into_response(self) -> Response {
         let (status, advice) = match &self {
             Self::SoldOut => (StatusCode::CONFLICT, "sold out"),
-            Self::Update(UpdateError::NotFound { .. })
-            | Self::Lock(LockError::InvalidKey { .. })
-            | Self::Sql(sqlx::Error::RowNotFound) => (StatusCode::NOT_FOUND, "no such item"),
-            Self::Lock(LockError::Busy { .. }) | Self::Update(UpdateError::Conflict { .. }) => {
+            Self::Update(UpdateError::NotFound { .. }) | Self::Sql(sqlx::Error::RowNotFound) => {
+                (StatusCode::NOT_FOUND, "no such item")
+            }
+            Self::Update(UpdateError::Conflict { .. }) => {
                 (StatusCode::TOO_MANY_REQUESTS, "too many buyers; try again")
             }
-            Self::Lock(LockError::Lost { .. })
-            | Self::Update(UpdateError::CommitUnknown { .. }) => (
+            Self::Update(UpdateError::CommitUnknown { .. }) => (
                 StatusCode::GATEWAY_TIMEOUT,
                 "the order may have been placed; send it again to learn",
-            ),
-            Self::Lock(LockError::Backend { .. } | LockError::Closed { .. })
-            | Self::Update(UpdateError::Fenced { .. }) => (
-                StatusCode::SERVICE_UNAVAILABLE,
-                "nothing was bought; try again",
             ),
             _ => (StatusCode::INTERNAL_SERVER_ERROR, "something went wrong"),
         };
@@ -153,10 +139,6 @@ async fn open_database(config: &Config) -> sqlx::Result<SqlitePool> {
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn Error>> {
     let config = Config::parse();
-    let locks = Locks::builder()
-        .backend("main", &config.lock_url)
-        .install()
-        .await?;
     let app = Router::new()
         .route("/items/{sku}", get(get_item))
         .route("/items/{sku}/orders/{buyer}", put(put_order))
@@ -170,8 +152,6 @@ async fn main() -> Result<(), Box<dyn Error>> {
             _ = terminate.recv() => {}
             _ = tokio::signal::ctrl_c() => {}
         }
-        // Buyers in the queue are turned away to another instance, and the one being served finishes.
-        locks.shutdown_within(GRACE).await;
     };
     Ok(axum::serve(listener, app)
         .with_graceful_shutdown(stop)

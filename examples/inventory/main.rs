@@ -1,11 +1,11 @@
-//! Four processes buy from one stock under each of seven schemes. `shop.rs` has the schemes.
+//! Four processes buy from one stock under each of eight schemes. `shop.rs` has the schemes.
 //!
 //! ```text
 //! cargo run --example inventory          # SQLite, in a temporary folder
 //! cargo run --example inventory -- postgres://app@127.0.0.1/shop redis://127.0.0.1
 //! ```
 //!
-//! It creates the tables `example_stock` and `example_orders`, and removes its rows afterwards.
+//! It creates the tables `example_stock` and `example_purchases`, and removes its rows afterwards.
 
 mod buyers;
 mod sale;
@@ -17,15 +17,15 @@ use std::process::ExitCode;
 use clap::Parser;
 use lock_runtime::Locks;
 use lock_runtime::store::Dialect;
-use lock_runtime::update::Record;
+use lock_runtime::update::{Record, Storable};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode};
 use sqlx::{Connection, Executor, MySql, Postgres, Sqlite};
 
-use crate::shop::{Database, Scheme, Shop, Stock};
+use crate::shop::{Database, Purchase, Scheme, Shop, Stock};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-/// Compares seven ways to sell from one stock.
+/// Compares eight ways to sell from one stock.
 #[derive(Parser)]
 struct Arguments {
     /// The database that keeps the stock [default: SQLite, in a temporary folder]
@@ -86,6 +86,7 @@ async fn run_on<DB: Database>(
 ) -> Result<()>
 where
     Stock: Record<DB, Id = i64>,
+    Purchase: Storable<DB>,
     for<'c> &'c mut DB::Connection: Executor<'c, Database = DB>,
 {
     let shop = Shop::<DB>::connect(options).await?;
@@ -104,7 +105,7 @@ where
             sale::PROCESSES * buyers::PER_PROCESS
         );
         let product = shop.add_product(sale::STOCK).await?;
-        let timings = sale::hold(scheme, product, urls).await;
+        let timings = sale::run(scheme, product, urls).await;
         let books = shop.remove_product(product).await?;
         sales.push(sale::Sale {
             scheme,

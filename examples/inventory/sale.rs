@@ -27,7 +27,7 @@ pub struct Timings {
     elapsed: Duration,
 }
 
-pub async fn hold(scheme: Scheme, product: i64, urls: &Urls) -> Result<Timings> {
+pub async fn run(scheme: Scheme, product: i64, urls: &Urls) -> Result<Timings> {
     let (mut processes, mut outputs) = (Vec::new(), Vec::new());
     for _ in 0..PROCESSES {
         let mut process = Command::new(std::env::current_exe()?)

@@ -1,9 +1,9 @@
-//! Seven ways to sell one item. The numbers in this SQL are our own; bind a user's values instead.
+//! Eight ways to sell one item. The numbers in this SQL are our own; bind a user's values instead.
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use lock_runtime::update::{Record, SqlDatabase};
+use lock_runtime::update::{Record, SqlDatabase, Storable};
 use lock_runtime::{Attempt, Versioned, distributed_lock, optimistic_update};
 use sqlx::{AssertSqlSafe, Connection, Executor, FromRow, Pool};
 use tokio::sync::Mutex;
@@ -19,6 +19,7 @@ pub enum Scheme {
     VersionCheck,
     ConditionCheck,
     DeductFirst,
+    Batched,
 }
 
 #[derive(FromRow, Versioned)]
@@ -27,6 +28,13 @@ pub struct Stock {
     id: i64,
     units: i64,
     version: i64,
+}
+
+#[derive(FromRow, Versioned)]
+#[versioned(table = "example_purchases", insert_only)]
+pub struct Purchase {
+    id: i64,
+    product: i64,
 }
 
 pub struct Shop<DB: Database> {
@@ -38,6 +46,7 @@ pub struct Shop<DB: Database> {
 impl<DB: Database> Shop<DB>
 where
     Stock: Record<DB, Id = i64>,
+    Purchase: Storable<DB>,
     for<'c> &'c mut DB::Connection: Executor<'c, Database = DB>,
 {
     /// Buys one unit, if any is left.
@@ -50,6 +59,7 @@ where
             Scheme::VersionCheck => self.version_check(id).await,
             Scheme::ConditionCheck => self.condition_check(id).await,
             Scheme::DeductFirst => self.deduct_first(id).await,
+            Scheme::Batched => self.batched(id).await,
         }
     }
 
@@ -91,7 +101,7 @@ where
     async fn condition_check(&self, id: i64) -> Result<()> {
         self.count(tx);
         if tx.load::<Stock>(id).await?.units > 0 {
-            tx.execute(order(id)).await?;
+            tx.insert(&purchase(id)).await?;
             tx.checked(deduct(id)).await?;
         }
         Ok(())
@@ -101,16 +111,24 @@ where
     async fn deduct_first(&self, id: i64) -> Result<()> {
         self.count(tx);
         if DB::matched(&tx.execute(deduct(id)).await?) > 0 {
-            tx.execute(order(id)).await?;
+            tx.insert(&purchase(id)).await?;
         }
         Ok(())
+    }
+
+    /// The version check again, but this process's waiting buyers share a transaction.
+    #[optimistic_update(db = self.pool, key = "stock:{id}", batch)]
+    async fn batched(&self, id: i64) -> Result<()> {
+        self.count(tx);
+        let stock: Stock = tx.load(id).await?;
+        sell(tx, stock).await
     }
 
     /// A transaction that checks nothing.
     #[optimistic_update(db = self.pool)]
     async fn overwrite(&self, id: i64, units: i64) -> Result<()> {
         self.count(tx);
-        tx.execute(order(id)).await?;
+        tx.insert(&purchase(id)).await?;
         tx.execute(sql(format!(
             "UPDATE example_stock SET units = {units} WHERE id = {id}"
         )))
@@ -147,7 +165,8 @@ where
     pub async fn create_tables(&self) -> Result<()> {
         let tables = "CREATE TABLE IF NOT EXISTS example_stock
                           (id BIGINT PRIMARY KEY, units BIGINT NOT NULL, version BIGINT NOT NULL);
-                      CREATE TABLE IF NOT EXISTS example_orders (product BIGINT NOT NULL)";
+                      CREATE TABLE IF NOT EXISTS example_purchases
+                          (id BIGINT PRIMARY KEY, product BIGINT NOT NULL)";
         self.pool.execute(tables).await?;
         Ok(())
     }
@@ -168,13 +187,13 @@ where
     pub async fn remove_product(&self, id: i64) -> Result<Books> {
         let stock: Stock = tx.load(id).await?;
         tx.delete(&stock).await?;
-        let orders = tx
+        let purchases = tx
             .execute(sql(format!(
-                "DELETE FROM example_orders WHERE product = {id}"
+                "DELETE FROM example_purchases WHERE product = {id}"
             )))
             .await?;
         Ok(Books {
-            sold: DB::matched(&orders).try_into()?,
+            sold: DB::matched(&purchases).try_into()?,
             left: stock.units,
         })
     }
@@ -183,17 +202,19 @@ where
 async fn sell<DB: Database>(tx: &mut Attempt<DB>, mut stock: Stock) -> Result<()>
 where
     Stock: Record<DB>,
+    Purchase: Storable<DB>,
 {
     if stock.units > 0 {
         stock.units -= 1;
-        tx.execute(order(stock.id)).await?;
+        tx.insert(&purchase(stock.id)).await?;
         tx.save(&mut stock).await?;
     }
     Ok(())
 }
 
-fn order(id: i64) -> AssertSqlSafe<String> {
-    sql(format!("INSERT INTO example_orders VALUES ({id})"))
+fn purchase(product: i64) -> Purchase {
+    let id = fastrand::i64(1..);
+    Purchase { id, product }
 }
 
 fn deduct(id: i64) -> AssertSqlSafe<String> {
@@ -225,7 +246,7 @@ impl fmt::Display for Scheme {
     }
 }
 
-/// Only this example's need to run on any database calls for this.
+/// sqlx has no trait for counting rows, and this example runs on any database.
 pub trait Database: SqlDatabase {
     fn matched(result: &Self::QueryResult) -> u64;
 }

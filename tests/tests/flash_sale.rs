@@ -51,14 +51,18 @@ async fn nothing_is_oversold_when_an_instance_is_killed() {
     command
         .env("LISTEN", "127.0.0.1:0")
         .env("STOCK", STOCK.to_string());
-    command
-        .env("LOCK_URL", url("locks.db"))
-        .env("DATABASE_URL", url("shop.db"));
+    command.env("DATABASE_URL", url("shop.db"));
     let (mut doomed, doomed_url) = start(&mut command);
     let (mut survivor, survivor_url) = start(&mut command);
     assert_eq!(order(&doomed_url, "pony", "alice"), Some(404));
 
-    let confirmed = Mutex::new(BTreeSet::new());
+    let by_alice = |instance| order(instance, "console", "alice");
+    assert_eq!(
+        [by_alice(&doomed_url), by_alice(&survivor_url)],
+        [Some(201), Some(200)]
+    );
+
+    let confirmed = Mutex::new(BTreeSet::from(["alice".to_owned()]));
     thread::scope(|scope| {
         for thread in 0..BUYERS {
             let first_choice = [&doomed_url, &survivor_url][thread % 2];
@@ -86,6 +90,7 @@ async fn nothing_is_oversold_when_an_instance_is_killed() {
     let orders = BTreeSet::<String>::from_iter(orders.unwrap());
     assert_eq!(orders, confirmed.into_inner().unwrap());
     assert_eq!(orders.len(), STOCK);
+    assert_eq!(by_alice(&survivor_url), Some(200));
 
     kill(Pid::from_raw(survivor.id().cast_signed()), Signal::SIGTERM).unwrap();
     wait_until("the survivor has shut down", || {

@@ -11,7 +11,7 @@ fn assert_only_the_first_two_schemes_oversell(output: &str) {
     let oversells: Vec<_> = oversold.map(|units| units != "0").collect();
     assert_eq!(
         oversells,
-        [true, true, false, false, false, false, false],
+        [true, true, false, false, false, false, false, false],
         "{output}"
     );
 }
