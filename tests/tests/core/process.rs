@@ -22,7 +22,10 @@ fn alone(case: impl FnOnce()) {
     }
     let test = std::thread::current().name().unwrap().to_owned();
     let mut child = Command::new("sh");
-    child.args(["-c", r#"ulimit -n 200 && exec "$0" --exact "$1""#]);
+    child.args([
+        "-c",
+        r#"ulimit -n 200 && exec timeout 120 "$0" --exact "$1""#,
+    ]);
     child.arg(std::env::current_exe().unwrap()).arg(test);
     let output = child.env(IN_CHILD, "").output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout);
