@@ -48,7 +48,7 @@ impl HeldKeys {
                 show_life_at: Moment::PAST,
             };
             let outcome = match keys.len() {
-                0 | 1 => held.add(keys, intent).await,
+                0 | 1 => held.add(keys, &intent).await,
                 _ => Box::pin(held.add_in_order(keys, intent)).await,
             };
             let now = Moment::now();
@@ -107,7 +107,7 @@ impl HeldKeys {
                     wait_until,
                     ..intent
                 };
-                match self.add(&rest[..unknown], at_once).await {
+                match self.add(&rest[..unknown], &at_once).await {
                     Ok(()) => {
                         run = keys.len().min(2 * run);
                         continue;
@@ -116,7 +116,7 @@ impl HeldKeys {
                     Err(_) => run = 2 * (self.waiters.len() - before) + 2,
                 }
             }
-            self.add(&keys[self.waiters.len()..][..1], intent).await?;
+            self.add(&keys[self.waiters.len()..][..1], &intent).await?;
         }
         if intent.terms.policy == RenewalPolicy::Provisional {
             let now = Moment::now();
@@ -127,9 +127,9 @@ impl HeldKeys {
     }
 
     /// Asks for `keys` together. At the first refusal, it keeps only those before.
-    async fn add(&mut self, keys: &[CompactString], intent: Intent) -> Result<(), LockError> {
+    async fn add(&mut self, keys: &[CompactString], intent: &Intent) -> Result<(), LockError> {
         let (first, namespace) = (self.waiters.len(), self.engine.client.namespace());
-        let waiters = keys.iter().map(|key| Waiter::new(namespace, key, intent));
+        let waiters = keys.iter().map(|key| Waiter::new(namespace, key, *intent));
         self.waiters.extend(waiters);
         self.engine.handle(Event::Enter(&self.waiters[first..]));
         for place in first..self.waiters.len() {
@@ -147,10 +147,8 @@ impl HeldKeys {
     async fn outcome(&mut self, place: usize) -> Result<i64, ErrorKind> {
         loop {
             let pause = async {
-                self.engine
-                    .io
-                    .sleep(self.show_life_at - Moment::now())
-                    .await
+                let sleep = self.engine.io.sleep(self.show_life_at - Moment::now());
+                Box::pin(sleep).await
             };
             tokio::select! {
                 biased;

@@ -20,7 +20,7 @@ const RETRIES: Backoff = Backoff {
 
 #[derive(Default)]
 pub(crate) struct Effects {
-    pub requests: Vec<Request>,
+    pub requests: SmallVec<[Request; 1]>,
     /// The waiters whose status has changed.
     pub woken: SmallVec<[Arc<Waiter>; 2]>,
     pub logs: Vec<(Arc<Waiter>, LogEvent)>,

@@ -18,7 +18,7 @@ use super::effects::Context;
 use super::grant::Grant;
 use super::local_queue::LocalQueue;
 use super::pending::{InStore, PendingAcquire, PendingRelease};
-use super::{Stage, Waiter};
+use super::{PICKUP_TIME, Stage, Waiter};
 use crate::clock::Moment;
 use crate::error::ErrorKind;
 use crate::store::{Answer, Mode, Operation, Request, STORE_TIMEOUT, StoreError, StoreErrorKind};
@@ -30,7 +30,7 @@ pub(super) struct KeyState {
     pub queue: LocalQueue,
     acquire: Option<Box<PendingAcquire>>,
     grants: SmallVec<[Grant; 1]>,
-    releases: Vec<PendingRelease>,
+    releases: SmallVec<[PendingRelease; 1]>,
 }
 
 impl KeyState {
@@ -41,7 +41,7 @@ impl KeyState {
             queue: LocalQueue::default(),
             acquire: None,
             grants: SmallVec::new(),
-            releases: Vec::new(),
+            releases: SmallVec::new(),
         }
     }
 
@@ -196,7 +196,8 @@ impl KeyState {
                 if acquire.ask_at.is_some_and(|time| time <= cx.now) {
                     acquire.ask(first, cx);
                 }
-                due = due.min(acquire.ask_at.unwrap_or(due));
+                // No answer needs a timer before the pickup time, so one timer serves a short call.
+                due = due.min(acquire.ask_at.unwrap_or(cx.now + PICKUP_TIME));
             }
         }
         self.grants.iter().map(Grant::due).fold(due, Moment::min)
