@@ -1,4 +1,5 @@
-//! The spans, log events and metrics of guarded calls. No metric's label holds a key: keys are without number.
+//! The spans, log events and metrics of guarded calls. No metric has a key as a label, since that would make
+//! a new series for every key.
 
 use std::panic::Location;
 use std::sync::Arc;
@@ -112,14 +113,14 @@ pub(crate) enum LogEvent {
 }
 
 /// Queues an event for the log thread.
-pub(crate) fn log(site: Site, backend: &Arc<str>, key: &str, event: LogEvent) {
+pub(crate) fn log(origin: Origin, backend: &Arc<str>, key: &str, event: LogEvent) {
     // Renewals are many, and must not crowd warnings out of the queue for nothing.
     if matches!(event, LogEvent::Renewed) && LevelFilter::current() < LevelFilter::DEBUG {
         return;
     }
     let (name, key) = (Arc::clone(backend), key.to_owned());
     crate::log::defer(move || {
-        let backend = &*name;
+        let (site, backend) = (origin.site(), &*name);
         match event {
             LogEvent::Renewed => tracing::debug!(backend, key, "lease renewed"),
             LogEvent::RenewalFailed(error) => {

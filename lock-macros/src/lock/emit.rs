@@ -29,7 +29,8 @@ use crate::function::{Form, Function, local};
 use crate::runtime;
 use crate::tokens::{mentions, rewrite_moves};
 
-/// `stacked` is set where a function has several locks: their number for the last, 0 for the rest.
+/// Where a function has several locks, only the innermost knows whether the body has started, and
+/// so it sets the lock delay of them all. `stacked` is then their number for it, and 0 for the others.
 pub fn guarded_work(
     lock: &Lock,
     stacked: Option<usize>,

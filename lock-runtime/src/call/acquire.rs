@@ -6,6 +6,7 @@
 
 use std::mem;
 use std::sync::Arc;
+use std::time::Duration;
 
 use compact_str::CompactString;
 use smallvec::SmallVec;
@@ -13,7 +14,7 @@ use smallvec::SmallVec;
 use super::Rules;
 use super::lease::Waiters;
 use crate::clock::Moment;
-use crate::engine::{Engine, Event, Intent, PICKUP_TIME, RenewalPolicy, Stage, Waiter};
+use crate::engine::{Engine, Event, Intent, RenewalPolicy, Stage, Status, Waiter};
 use crate::error::{ErrorKind, LockError};
 use crate::store::StoreError;
 
@@ -26,6 +27,7 @@ pub(crate) struct Plan {
     pub keys: Keys,
     pub intent: Intent,
     pub rules: Rules,
+    pub started: Moment,
 }
 
 /// The keys that a call holds or awaits. Dropping it leaves the queue or releases, in the
@@ -34,18 +36,18 @@ pub(super) struct HeldKeys {
     pub engine: Arc<Engine>,
     pub waiters: Waiters,
     /// When the engine must next be shown that the caller is still being polled.
-    show_life_at: Moment,
+    heartbeat_at: Moment,
 }
 
 impl HeldKeys {
     /// Returns `keys` with leases that were just seen to stand.
     pub async fn acquire(plan: &Plan, keys: &[CompactString]) -> Result<Self, LockError> {
-        let (mut intent, mut is_last_try) = (plan.intent, false);
+        let (mut intent, mut is_last_try, mut started) = (plan.intent, false, plan.started);
         loop {
             let mut held = Self {
                 engine: Arc::clone(&plan.engine),
                 waiters: Waiters::new(),
-                show_life_at: Moment::PAST,
+                heartbeat_at: Moment::PAST,
             };
             let outcome = match keys.len() {
                 0 | 1 => held.add(keys, &intent).await,
@@ -54,15 +56,19 @@ impl HeldKeys {
             let now = Moment::now();
             match outcome.and_then(|()| held.pick_up(now)) {
                 Ok(()) => return Ok(held),
+                // No body has run, so nothing is lost. A slow runtime gets longer each time.
+                Err(LockError::Lost { .. }) if now >= started + intent.pickup_time => {
+                    intent.pickup_time *= 2;
+                }
                 Err(LockError::Lost { .. }) if is_last_try => {
                     let cause = StoreError::unavailable("the lease ended before the body began");
                     return Err(ErrorKind::Store(cause).at(&keys[0], &plan.engine.name));
                 }
-                // No body has run, so nothing is lost. A caller whose wait is over still gets a try.
+                // A caller whose wait is over still gets one more try.
                 Err(LockError::Lost { .. }) => is_last_try = intent.wait_until <= now,
                 Err(error) => return Err(error),
             }
-            intent.wait_until = intent.wait_until.max(now);
+            (intent.wait_until, started) = (intent.wait_until.max(now), now);
         }
     }
 
@@ -133,7 +139,7 @@ impl HeldKeys {
         self.waiters.extend(waiters);
         self.engine.handle(Event::Enter(&self.waiters[first..]));
         for place in first..self.waiters.len() {
-            if let Err(refusal) = self.outcome(place).await {
+            if let Err(refusal) = self.outcome(place, intent.pickup_time).await {
                 let error = self.error(refusal, &self.waiters[place]);
                 self.engine.handle(Event::Leave(&self.waiters[place..]));
                 self.waiters.truncate(place);
@@ -144,23 +150,24 @@ impl HeldKeys {
     }
 
     /// Waits for one key, and meanwhile keeps the call's other keys from being taken back.
-    async fn outcome(&mut self, place: usize) -> Result<i64, ErrorKind> {
-        loop {
-            let pause = async {
-                let sleep = self.engine.io.sleep(self.show_life_at - Moment::now());
-                Box::pin(sleep).await
-            };
+    async fn outcome(&mut self, place: usize, pickup_time: Duration) -> Result<i64, ErrorKind> {
+        let outcome = |status: &mut Status| status.outcome.clone();
+        while self.waiters.len() > 1 {
+            let now = Moment::now();
+            if self.heartbeat_at <= now {
+                self.heartbeat_at = now + pickup_time / 4;
+                for waiter in &self.waiters {
+                    waiter.status().stage = Stage::PickUpBy(now + pickup_time);
+                }
+            }
+            let pause = async { Box::pin(self.engine.io.sleep(self.heartbeat_at - now)).await };
             tokio::select! {
                 biased;
-                outcome = self.waiters[place].watch(|s| s.outcome.clone()) => return outcome,
-                () = pause, if self.waiters.len() > 1 => {}
-            }
-            let now = Moment::now();
-            self.show_life_at = now + PICKUP_TIME / 4;
-            for waiter in &self.waiters {
-                waiter.status().stage = Stage::PickUpBy(now + PICKUP_TIME);
+                outcome = self.waiters[place].watch(outcome) => return outcome,
+                () = pause => {}
             }
         }
+        self.waiters[place].watch(outcome).await
     }
 
     fn pick_up(&self, now: Moment) -> Result<(), LockError> {

@@ -64,7 +64,7 @@ impl KeptHolds {
     }
 }
 
-/// Whatever drops them unsettled, a panic too, the commit may still land.
+/// Holds that are dropped without `settle`, even by a panic, must outlast a commit that may yet land.
 impl Drop for KeptHolds {
     fn drop(&mut self) {
         for frame in &self.frames {

@@ -20,7 +20,6 @@ pub(super) struct Frame {
     /// All of the call's keys, borrowed ones too.
     pub lease: Lease,
     pub own: HeldKeys,
-    #[expect(dead_code, reason = "they act by being dropped")]
     pub borrowed: Vec<Borrowed>,
     pub gates: Gates,
     /// What the call asked for, which may be weaker than a hold that it borrowed.
@@ -30,6 +29,8 @@ pub(super) struct Frame {
     pub rolls_back: AtomicBool,
     /// A `COMMIT` has been sent, so the call returns its outcome even if the lease ends.
     pub is_committing: AtomicBool,
+    /// The body is being dropped, and its destructors must not wait for a lock delay.
+    pub is_ending: AtomicBool,
 }
 
 thread_local! {
@@ -49,6 +50,7 @@ impl Frame {
             let mut status = waiter.status();
             status.delay_until = status.delay_until.max(until);
         }
+        self.borrowed.iter().for_each(|key| key.close_gate(until));
     }
 
     /// Runs `step` with this frame on the stack. A thread that is ending may have no stack left.

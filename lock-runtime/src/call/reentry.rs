@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -21,13 +22,24 @@ use crate::store::Mode;
 const GATE_PERMITS: u32 = 1 << 24;
 
 /// A frame's gates, by key. Each is made when its key is first borrowed.
-pub(super) type Gates = Mutex<BTreeMap<Arc<str>, Arc<Semaphore>>>;
+pub(super) type Gates = Mutex<BTreeMap<Arc<str>, Gate>>;
+
+/// Who is inside, and the end of a lock delay that an inner call has left.
+type Gate = (Arc<Semaphore>, Moment);
 
 /// A re-entrant hold of one key. It keeps sibling calls out, and the lender's hold alive.
 pub(super) struct Borrowed {
     pub waiter: Arc<Waiter>,
     _gate_guard: OwnedSemaphorePermit,
-    _lender: Arc<Frame>,
+    lender: Arc<Frame>,
+}
+
+impl Borrowed {
+    pub fn close_gate(&self, until: Moment) {
+        if let Some((_, closed_until)) = self.lender.gates.lock().get_mut(&self.waiter.key) {
+            *closed_until = until.max(*closed_until);
+        }
+    }
 }
 
 /// Borrows what the enclosing calls hold of the plan's keys, and returns the keys that are left.
@@ -60,7 +72,7 @@ pub(super) async fn borrow(plan: &Plan) -> Result<(Vec<Borrowed>, Keys), LockErr
         borrowed.push(Borrowed {
             _gate_guard: passed.map_err(|kind| frame.own.error(kind, waiter))?,
             waiter: Arc::clone(waiter),
-            _lender: Arc::clone(frame),
+            lender: Arc::clone(frame),
         });
     }
     Ok((borrowed, missing))
@@ -91,9 +103,9 @@ async fn pass_gate(
     waiter: &Waiter,
     plan: &Plan,
 ) -> Result<OwnedSemaphorePermit, ErrorKind> {
-    let new_gate = || Arc::new(Semaphore::new(GATE_PERMITS as usize));
+    let new_gate = || (Arc::new(Semaphore::new(GATE_PERMITS as _)), Moment::PAST);
     let key = Arc::clone(&waiter.key);
-    let gate = Arc::clone(frame.gates.lock().entry(key).or_insert_with(new_gate));
+    let gate = Arc::clone(&frame.gates.lock().entry(key).or_insert_with(new_gate).0);
     let permits = match plan.intent.terms.mode {
         Mode::Shared => 1,
         _ => GATE_PERMITS,
@@ -109,10 +121,15 @@ async fn pass_gate(
         }
         () = async { until(plan.intent.wait_until).await } => return Err(ErrorKind::Busy),
     };
-    let delay_until = waiter.status().delay_until;
-    if delay_until > Moment::now() {
-        until(delay_until.min(plan.intent.wait_until)).await;
+    let closed_until = frame.gates.lock()[&waiter.key].1;
+    if closed_until <= Moment::now() || frame.is_ending.load(Relaxed) {
+        return Ok(guard);
     }
-    let is_in_time = delay_until <= plan.intent.wait_until.max(Moment::now());
-    is_in_time.then_some(guard).ok_or(ErrorKind::Busy)
+    tokio::select! {
+        biased;
+        // The call then gets `Lost`, as it would with the gate open.
+        () = frame.lease.lost() => Ok(guard),
+        () = until(closed_until) => Ok(guard),
+        () = until(plan.intent.wait_until) => Err(ErrorKind::Busy),
+    }
 }

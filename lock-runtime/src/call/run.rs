@@ -81,6 +81,7 @@ impl Call {
                 rules: plan.rules,
                 rolls_back: false.into(),
                 is_committing: false.into(),
+                is_ending: false.into(),
             }))
         };
         let frame = frame.await;
@@ -165,7 +166,6 @@ impl<F> Drop for Body<'_, F> {
     fn drop(&mut self) {
         let frame = self.frame;
         frame.enter(|| {
-            self.future.set(None);
             if self.is_halfway && !frame.rolls_back.load(Relaxed) {
                 for frame in frame::enclosing().iter().take(frame.rules.delayed_locks) {
                     if frame.mode != Mode::Shared {
@@ -173,6 +173,8 @@ impl<F> Drop for Body<'_, F> {
                     }
                 }
             }
+            frame.is_ending.store(true, Relaxed);
+            self.future.set(None);
         });
     }
 }

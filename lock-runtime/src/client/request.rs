@@ -7,14 +7,12 @@ use std::pin::pin;
 use std::time::Duration;
 
 use compact_str::format_compact;
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 
 use super::Locks;
 use super::options::{MOST_KEYS, Options, canonical, excerpt};
 use crate::call::{Call, Guard, Keys, Lease, OnLost, Plan, Purpose, Rules, is_guarded};
 use crate::clock::Moment;
-use crate::engine::{Intent, block_on};
+use crate::engine::{Intent, PICKUP_TIME, block_on};
 use crate::error::LockError;
 use crate::observe::Origin;
 
@@ -189,13 +187,12 @@ impl LockRequest {
     }
 
     /// Boxed, so that it is compiled once, and a held lock keeps no room for its acquire.
-    fn start(self, purpose: Purpose) -> BoxFuture<'static, Result<Call, LockError>> {
-        async move {
+    fn start(self, purpose: Purpose) -> impl Future<Output = Result<Call, LockError>> {
+        Box::pin(async move {
             // A loop of calls that never have to wait would otherwise starve its runtime.
             tokio::task::coop::consume_budget().await;
             Call::start(&self.plan(purpose)?).await
-        }
-        .boxed()
+        })
     }
 
     /// Checks the request, and starts its wait.
@@ -207,12 +204,13 @@ impl LockRequest {
         })?;
         let engine = backend.engine;
         let keys = canonical(keys, &engine.name)?;
-        let terms = options.terms(keys.len());
+        let (terms, started) = (options.terms(keys.len()), Moment::now());
         Ok(Plan {
             intent: Intent {
                 terms: terms.map_err(|kind| kind.at(&keys[0], &engine.name))?,
                 origin: self.origin,
-                wait_until: Moment::now() + options.wait(),
+                wait_until: started + options.wait(),
+                pickup_time: PICKUP_TIME,
                 is_stoppable: purpose == Purpose::Future && options.on_lost == OnLost::Cancel,
                 is_nested: is_guarded(),
             },
@@ -224,12 +222,13 @@ impl LockRequest {
             },
             engine,
             keys,
+            started,
         })
     }
 }
 
 async fn run<F: Future>(
-    start: BoxFuture<'static, Result<Call, LockError>>,
+    start: impl Future<Output = Result<Call, LockError>>,
     make: impl FnOnce(&Lease) -> F,
 ) -> Result<F::Output, LockError> {
     let mut call = start.await?;

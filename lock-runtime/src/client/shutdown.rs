@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use super::Locks;
 use crate::clock::Moment;
-use crate::engine::{Event, Waiter, block_on};
+use crate::engine::{Event, State, Waiter, block_on};
 use crate::store::STORE_TIMEOUT;
 
 const LOOK_EVERY: Duration = Duration::from_millis(2);
@@ -38,7 +38,7 @@ impl Locks {
             let mut last_release = Moment::now();
             let is_stoppable = |holder: &Waiter| holder.intent.is_stoppable;
             while Moment::now() < last_release + STORE_TIMEOUT && locks.is_active(is_stoppable) {
-                let delays = locks.engines().map(|e| e.read(|state| state.last_delay()));
+                let delays = locks.engines().map(|e| e.read(State::last_delayed_release));
                 last_release = delays.flatten().fold(last_release, Moment::max);
                 sleep(LOOK_EVERY).await;
             }

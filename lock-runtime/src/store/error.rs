@@ -61,6 +61,13 @@ impl StoreError {
         }
     }
 
+    /// Names the server in the message.
+    #[cfg(feature = "redis")]
+    pub(crate) fn at(self, server: impl std::fmt::Display) -> Self {
+        let message = format!("{server}: {self}").into();
+        Self { message, ..self }
+    }
+
     /// Whether this only says that no answer came, and so names no cause.
     pub(crate) fn is_timeout(&self) -> bool {
         self.is_timeout

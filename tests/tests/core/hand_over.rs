@@ -9,7 +9,7 @@ use lock_runtime::store::Operation;
 use lock_tests::{eventually, soon};
 use tokio::sync::Barrier;
 
-use crate::support::{NOW, Remote, client, ms, until_waiters};
+use crate::support::{LONG, NOW, Remote, client, ms, two_clients, until_waiters};
 
 #[tokio::test]
 async fn an_uncontended_call_is_one_acquire_and_one_release() {
@@ -176,4 +176,25 @@ async fn many_keys_can_be_read_between_keys_that_this_process_reads_already() {
         .unwrap();
     let all = locks.lock_all(keys()).shared().acquire().await.unwrap();
     assert_eq!(all.tokens().count(), 300);
+}
+
+#[tokio::test]
+async fn thousands_of_permits_are_granted_in_one_go() {
+    let (locks, other) = two_clients().await;
+    let writer = other.lock("k").acquire().await.unwrap();
+    let permit = |_| {
+        locks
+            .lock("k")
+            .permits(2000)
+            .ttl(LONG)
+            .wait_forever()
+            .acquire()
+    };
+    let release = async {
+        until_waiters(&other, "k", 1).await;
+        writer.release().await.unwrap();
+    };
+    let permits = (0..2000).map(permit).map(tokio::task::unconstrained);
+    let (permits, ()) = tokio::join!(join_all(permits), release);
+    assert!(permits.iter().all(Result::is_ok));
 }

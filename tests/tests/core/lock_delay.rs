@@ -1,11 +1,12 @@
 //! What keeps others out after a body was dropped halfway, and what does not.
 
 use std::future::pending;
+use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use futures_util::poll;
+use futures_util::{FutureExt, poll};
 use lock_runtime::{LockError, Locks, distributed_lock};
 use lock_tests::soon;
 
@@ -130,17 +131,17 @@ async fn shutdown_leaves_a_delay_that_lasts_its_whole_lease_to_the_store() {
     assert!(!is_free(&other, "k").await);
 }
 
+struct CleanUp<'a>(&'a Locks, &'a Mutex<Vec<Result<i64, LockError>>>);
+
+impl Drop for CleanUp<'_> {
+    fn drop(&mut self) {
+        let inner = self.0.lock("k").wait(NOW).run_blocking(|l| l.token());
+        self.1.lock().unwrap().push(inner);
+    }
+}
+
 #[tokio::test]
 async fn the_destructors_of_a_cancelled_body_re_enter() {
-    struct CleanUp<'a>(&'a Locks, &'a Mutex<Vec<Result<i64, LockError>>>);
-
-    impl Drop for CleanUp<'_> {
-        fn drop(&mut self) {
-            let inner = self.0.lock("k").wait(NOW).run_blocking(|l| l.token());
-            self.1.lock().unwrap().push(inner);
-        }
-    }
-
     let ((locks, _), tokens) = (two_clients().await, Mutex::default());
     let (locks, seen) = (&locks, &tokens);
     cancel(locks.lock("k").run_with(|lease| async move {
@@ -154,4 +155,34 @@ async fn the_destructors_of_a_cancelled_body_re_enter() {
         matches!(tokens[..], [Ok(outer), Ok(inner)] if outer == inner),
         "{tokens:?}"
     );
+}
+
+#[tokio::test]
+async fn a_destructor_does_not_wait_for_the_delay_of_an_inner_call_that_is_dropped_with_it() {
+    let ((locks, _), tokens) = (two_clients().await, Mutex::default());
+    cancel(locks.lock("k").run(async {
+        let _clean_up = CleanUp(&locks, &tokens);
+        locks.lock("k").run(pending::<()>()).await
+    }))
+    .await;
+    assert!(matches!(tokens.into_inner().unwrap()[..], [Ok(_)]));
+}
+
+#[tokio::test]
+async fn a_destructor_that_panics_leaves_the_delay_too() {
+    struct Panics;
+
+    impl Drop for Panics {
+        fn drop(&mut self) {
+            panic!("on purpose");
+        }
+    }
+
+    let (locks, other) = two_clients().await;
+    let call = cancel(locks.lock("k").lock_delay(LONG).run(async {
+        let _panics = Panics;
+        pending::<()>().await;
+    }));
+    assert!(AssertUnwindSafe(call).catch_unwind().await.is_err());
+    assert!(!is_free(&other, "k").await);
 }

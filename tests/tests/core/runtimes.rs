@@ -113,3 +113,48 @@ async fn a_guarded_future_holds_one_copy_of_its_body() {
     let locks = client(&Remote::default()).await;
     assert!(size_of_val(&locks.lock("k").run(large())) < 1500);
 }
+
+#[tokio::test]
+async fn single_tries_succeed_though_other_bodies_block_the_runtime_past_the_pickup_time() {
+    let locks = client(&Remote::default()).await;
+    let call = |key| {
+        locks
+            .lock(key)
+            .wait(NOW)
+            .run(async { thread::sleep(ms(1200)) })
+    };
+    futures_util::future::try_join_all((0..5).map(call))
+        .await
+        .unwrap();
+}
+
+#[tokio::test]
+async fn a_slowly_polled_call_keeps_its_first_keys_while_each_next_one_comes_at_once() {
+    let locks = client(&Remote::default()).await;
+    let read = || locks.lock_all(0..150).shared().wait(ms(2000)).acquire();
+    let _others = read().await.unwrap();
+    let (mut call, mut polls) = (Box::pin(read()), 0);
+    while futures_util::poll!(&mut call)
+        .map(Result::unwrap)
+        .is_pending()
+    {
+        tokio::time::sleep(ms(10)).await;
+        polls += 1;
+    }
+    assert!(polls < 290, "it started again: {polls} polls");
+}
+
+#[test]
+fn the_future_of_a_guard_may_be_shared_between_threads() {
+    fn shareable<F: Future + Send + Sync>(future: F) -> F {
+        future
+    }
+    let locks = blocking_client(&Remote::default());
+    let acquire = shareable(locks.lock("k").acquire());
+    assert!(
+        tokio::runtime::Runtime::new()
+            .unwrap()
+            .block_on(acquire)
+            .is_ok()
+    );
+}

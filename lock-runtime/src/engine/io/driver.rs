@@ -19,7 +19,7 @@ use tokio::time::Instant;
 use super::IoThread;
 use super::batcher::{Batcher, Progress};
 use crate::clock::Moment;
-use crate::engine::state::{Event, State};
+use crate::engine::state::{Event, Requests, State};
 use crate::observe;
 use crate::store::{Client, Request, Signal, Store, StoreError};
 
@@ -71,34 +71,41 @@ impl Engine {
         look(&self.state.lock())
     }
 
+    /// A store that needs no I/O answers here, and each answer may lead to further requests.
     pub fn handle(&self, event: Event<'_>) {
         let now = Moment::now();
-        let (mut effects, has_earlier_timer) = {
-            let mut state = self.state.lock();
-            let driver_wakes_by = state.due().min(now + LONGEST_SLEEP);
-            (state.handle(event, now), state.due() < driver_wakes_by)
-        };
-        effects.woken.iter().for_each(|waiter| waiter.wake());
-        for (waiter, event) in effects.logs {
-            let site = waiter.intent.origin.site();
-            observe::log(site, &self.name, waiter.name(), event);
-        }
-        let requests = &mut effects.requests;
-        requests.retain(|request| !self.answer_at_once(request, now));
-        if has_earlier_timer || !requests.is_empty() {
-            self.outbox.lock().extend(effects.requests);
-            self.wake_driver.notify_one();
+        let mut requests = self.step(event, now);
+        while !requests.is_empty() {
+            let mut further = Requests::new();
+            requests.retain(|request| {
+                let answer = catch_unwind(AssertUnwindSafe(|| self.store.execute_now(request)));
+                let answer = answer.unwrap_or_else(|_| Some(Err(StoreError::panicked())));
+                let Some(answer) = answer else { return true };
+                let answered = Event::Answered(slice::from_ref(request), &[answer], now);
+                further.extend(self.step(answered, now));
+                false
+            });
+            if !requests.is_empty() {
+                self.outbox.lock().extend(requests);
+                self.wake_driver.notify_one();
+            }
+            requests = further;
         }
     }
 
-    /// Returns whether the store answered without I/O, as the memory store does.
-    fn answer_at_once(&self, request: &Request, sent: Moment) -> bool {
-        let answer = catch_unwind(AssertUnwindSafe(|| self.store.execute_now(request)));
-        let Some(answer) = answer.unwrap_or_else(|_| Some(Err(StoreError::panicked()))) else {
-            return false;
-        };
-        self.handle(Event::Answered(slice::from_ref(request), &[answer], sent));
-        true
+    fn step(&self, event: Event<'_>, now: Moment) -> Requests {
+        let mut state = self.state.lock();
+        let driver_wakes_by = state.due().min(now + LONGEST_SLEEP);
+        let effects = state.handle(event, now);
+        if state.due() < driver_wakes_by {
+            self.wake_driver.notify_one();
+        }
+        drop(state);
+        effects.woken.iter().for_each(|waiter| waiter.wake());
+        for (waiter, event) in effects.logs {
+            observe::log(waiter.intent.origin, &self.name, waiter.name(), event);
+        }
+        effects.requests
     }
 
     /// Runs until nobody else has the engine, and the last release is over.

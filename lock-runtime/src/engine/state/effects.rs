@@ -18,9 +18,11 @@ const RETRIES: Backoff = Backoff {
     longest: Duration::from_millis(250),
 };
 
+pub(crate) type Requests = SmallVec<[Request; 1]>;
+
 #[derive(Default)]
 pub(crate) struct Effects {
-    pub requests: SmallVec<[Request; 1]>,
+    pub requests: Requests,
     /// The waiters whose status has changed.
     pub woken: SmallVec<[Arc<Waiter>; 2]>,
     pub logs: Vec<(Arc<Waiter>, LogEvent)>,

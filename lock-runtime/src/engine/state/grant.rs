@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::effects::Context;
 use super::pending::PendingAcquire;
 use super::terms::{HAND_OVER_TIME, local_deadline};
-use super::{PICKUP_TIME, RenewalPolicy, Stage, Terms, Waiter};
+use super::{RenewalPolicy, Stage, Terms, Waiter};
 use crate::clock::Moment;
 use crate::observe::LogEvent;
 use crate::store::{Answer, Mode, Operation, Owner, Reply, StoreError, StoreToken};
@@ -76,7 +76,7 @@ impl Grant {
             failures: 0,
             has_warned: false,
         };
-        grant.plan_renewal();
+        grant.plan_renewal(sent, lease);
         grant
     }
 
@@ -89,7 +89,7 @@ impl Grant {
     }
 
     /// The end of a lock delay that frees the key sooner than the store would.
-    pub fn early_release(&self) -> Option<Moment> {
+    pub fn delayed_release(&self) -> Option<Moment> {
         let is_early = self.holders.is_empty() && self.delay_until < self.store_expiry();
         self.release_at().filter(|_| is_early)
     }
@@ -103,7 +103,7 @@ impl Grant {
     }
 
     pub fn admit(&mut self, waiter: Arc<Waiter>, cx: &mut Context) {
-        let pick_up_by = cx.now + PICKUP_TIME;
+        let pick_up_by = cx.now + waiter.intent.pickup_time;
         self.check_pickup_at = self.check_pickup_at.min(pick_up_by);
         cx.tell(&waiter, |status| {
             status.outcome = Some(Ok(self.token.fencing(self.hand_overs)));
@@ -232,7 +232,7 @@ impl Grant {
                     self.confirmed = (sent, lease);
                 }
                 if is_awaited {
-                    self.plan_renewal();
+                    self.plan_renewal(sent, lease);
                 }
                 cx.log(&self.holders[0], LogEvent::Renewed);
                 return self.publish_deadline(cx);
@@ -259,10 +259,9 @@ impl Grant {
         self.confirmed.0 + self.terms.lease()
     }
 
-    /// A lease that reaches the limit is renewed only by [`renew_now`](Self::renew_now), to learn
-    /// whether a store that has restarted still knows it.
-    fn plan_renewal(&mut self) {
-        let (sent, lease) = self.confirmed;
+    /// A lease that already lasts until the limit needs no renewal. It still gets one after a
+    /// reconnect, which tells whether the store has forgotten it.
+    fn plan_renewal(&mut self, sent: Moment, lease: Duration) {
         self.failures = 0;
         self.renewal = Renewal::Due(match self.deadline() == self.limit {
             true => Moment::NEVER,

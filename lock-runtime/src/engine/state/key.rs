@@ -53,18 +53,18 @@ impl KeyState {
     pub fn is_active(&self, is_awaited: fn(&Waiter) -> bool) -> bool {
         let mut holders = self.grants.iter().flat_map(|grant| &grant.holders);
         self.acquire.is_some()
-            || self.last_delay().is_some()
-            || self.releases.iter().any(PendingRelease::is_prompt)
+            || self.last_delayed_release().is_some()
+            || self.releases.iter().any(PendingRelease::is_expected_soon)
             || holders.any(|holder| is_awaited(holder))
     }
 
-    pub fn last_delay(&self) -> Option<Moment> {
-        self.grants.iter().filter_map(Grant::early_release).max()
+    pub fn last_delayed_release(&self) -> Option<Moment> {
+        self.grants.iter().filter_map(Grant::delayed_release).max()
     }
 
     pub fn enter(&mut self, waiter: &Arc<Waiter>, cx: &mut Context) {
         if self.queue.is_empty() {
-            // The answer to a caller who has left may be about a hold that is over by now.
+            // A `Busy` that an earlier caller got may be out of date, so the new one asks afresh.
             self.ask_again();
         } else if waiter.intent.wait_until <= cx.now
             && let Some(refusal) = self.refusal()
@@ -82,11 +82,11 @@ impl KeyState {
             self.queue.remove(waiter);
         }
         drop(status);
-        let Some((place, seat)) = self.find_holder(waiter) else {
+        let Some((place, index)) = self.find_holder(waiter) else {
             return false;
         };
         let grant = &mut self.grants[place];
-        let holder = grant.holders.swap_remove(seat);
+        let holder = grant.holders.swap_remove(index);
         grant.delay_until = grant.delay_until.max(delay_until);
         if !grant.holders.is_empty() || grant.start_delay(cx.now) {
             return false;
@@ -175,7 +175,7 @@ impl KeyState {
     /// Does all that is due, and returns when something next will be.
     pub fn advance(&mut self, cx: &mut Context) -> Moment {
         self.advance_grants(cx);
-        // Before the next acquire is sent, while the last answer still counts as current.
+        // This comes first: once the next acquire is sent, the last answer refuses nobody.
         self.refuse_overdue(cx);
         self.withdraw_unsuitable(cx);
         let mut due = match self.queue.due() {
@@ -187,7 +187,7 @@ impl KeyState {
         }
         if let Some(first) = self.queue.first() {
             let terms = first.intent.terms;
-            let leaving = self.releases.iter().filter(|r| r.is_prompt());
+            let leaving = self.releases.iter().filter(|r| r.is_expected_soon());
             let ahead = self.held_as(terms.mode).chain(leaving.map(|r| r.mode));
             if terms.mode.admits(ahead) && self.acquire.is_none() {
                 self.acquire = Some(Box::new(PendingAcquire::new(terms, cx)));
@@ -205,8 +205,8 @@ impl KeyState {
 
     fn find_holder(&self, waiter: &Arc<Waiter>) -> Option<(usize, usize)> {
         self.grants.iter().enumerate().find_map(|(place, grant)| {
-            let seat = grant.holders.iter().position(|h| Arc::ptr_eq(h, waiter))?;
-            Some((place, seat))
+            let index = grant.holders.iter().position(|h| Arc::ptr_eq(h, waiter))?;
+            Some((place, index))
         })
     }
 
@@ -214,8 +214,8 @@ impl KeyState {
         self.grants.iter_mut().find(|g| g.owner == request.owner)
     }
 
-    /// The local holds that a waiter of this mode waits for without asking the store. Those of other
-    /// modes cannot hand over, and a writer must stand in the store's queue to keep new readers out.
+    /// The local holds in this mode. A waiter that they exclude hopes for a hand-over, and does not
+    /// ask the store. Behind other modes it does ask, so that a writer keeps new readers out.
     fn held_as(&self, mode: Mode) -> impl Iterator<Item = Mode> {
         let live = self.grants.iter().filter(|g| g.release_at().is_none());
         live.map(|g| g.terms.mode).filter(move |held| *held == mode)
@@ -257,8 +257,8 @@ impl KeyState {
             self.leave(holder, cx);
         }
         if !late.is_empty() {
-            // Those behind may not be polled either, and must not cost a pickup time each.
-            // The others queue again at once.
+            // The waiters behind may be unpolled too, and would each block the key for a pickup time.
+            // So all are told to queue again, which only those that are still polled will do.
             self.queue.refuse(|_| Some(ErrorKind::Lost), cx);
         }
         self.grants.retain(|grant| {

@@ -9,8 +9,8 @@ use super::effects::Context;
 use crate::clock::Moment;
 use crate::error::ErrorKind;
 
-/// Finding overdue waiters means looking at them all. So a long queue is looked at later, by this
-/// much for each hundred, and the work for each second does not grow with its length.
+/// Finding the overdue waiters takes a scan of the whole queue. Each hundred waiters put the next
+/// scan off by this much, so that a long queue takes no more CPU time than a short one.
 const LATENESS: Duration = Duration::from_micros(100);
 
 #[derive(Default)]

@@ -20,6 +20,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use hashbrown::HashMap;
 
+pub(super) use self::effects::Requests;
 use self::effects::{Context, Effects};
 use self::key::KeyState;
 pub(crate) use self::terms::{RenewalPolicy, Terms};
@@ -151,8 +152,11 @@ impl State {
     }
 
     /// When the last lock delay is over, of those that end before their leases.
-    pub fn last_delay(&self) -> Option<Moment> {
-        self.keys.values().filter_map(|key| key.last_delay()).max()
+    pub fn last_delayed_release(&self) -> Option<Moment> {
+        self.keys
+            .values()
+            .filter_map(|key| key.last_delayed_release())
+            .max()
     }
 
     fn enter(&mut self, waiter: &Arc<Waiter>) {

@@ -40,7 +40,7 @@ pub(super) struct PendingAcquire {
     failures: u32,
 }
 
-/// The most that the store may have for an owner.
+/// What the store may have for an owner. After an error we assume the most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum InStore {
     Nothing,
@@ -166,7 +166,7 @@ pub(super) struct PendingRelease {
     pub mode: Mode,
     /// The caller that waits for the outcome, if one does.
     pub caller: Option<Arc<Waiter>>,
-    /// It is sent beside itself only once, so that one that hangs cannot take up every connection.
+    /// A stalled release is sent again only once, or one that hangs could take up every connection.
     pub was_resent: bool,
     operation: Operation,
     /// `None` while a request is in flight.
@@ -193,7 +193,7 @@ impl PendingRelease {
     }
 
     /// Whether the entry can still be expected to go at any moment.
-    pub fn is_prompt(&self) -> bool {
+    pub fn is_expected_soon(&self) -> bool {
         self.report_by.is_some()
     }
 
@@ -224,7 +224,7 @@ impl PendingRelease {
         if !pause.is_zero() {
             self.report(Err(error), cx);
         }
-        !self.is_prompt() && self.expired_by <= cx.now
+        !self.is_expected_soon() && self.expired_by <= cx.now
     }
 
     pub fn report(&mut self, outcome: Result<(), StoreError>, cx: &mut Context) {

@@ -24,6 +24,8 @@ pub(crate) struct Intent {
     pub terms: Terms,
     pub origin: Origin,
     pub wait_until: Moment,
+    /// [`PICKUP_TIME`], or more for a caller that has been polled too late before.
+    pub pickup_time: Duration,
     /// Whether shutdown can stop the body, and so should wait for it.
     pub is_stoppable: bool,
     /// Whether the call comes from the body of another.

@@ -50,10 +50,7 @@ impl Address {
     ) -> Result<T, StoreError> {
         match tokio::time::timeout(TIMEOUT, step).await {
             Ok(result) => result.map_err(|error| explain(self, &error)),
-            Err(_) => Err(StoreError::unavailable(format!(
-                "{self}: {}",
-                StoreError::timed_out(TIMEOUT)
-            ))),
+            Err(_) => Err(StoreError::timed_out(TIMEOUT).at(self)),
         }
     }
 }

@@ -75,7 +75,7 @@ impl Batcher {
     /// Starts every batch that may go, and returns the requests that were no longer wanted.
     pub fn send(&mut self, now: Moment, is_wanted: impl Fn(&Request) -> bool) -> Vec<Request> {
         let mut unsent = Vec::new();
-        let mut sift = |request| match is_wanted(&request) {
+        let mut keep_if_wanted = |request| match is_wanted(&request) {
             true => Some(request),
             false => {
                 unsent.push(request);
@@ -83,7 +83,7 @@ impl Batcher {
             }
         };
         for partition in self.partitions.values_mut() {
-            while let Some(requests) = partition.next_batch(&mut sift) {
+            while let Some(requests) = partition.next_batch(&mut keep_if_wanted) {
                 if !requests.is_empty() {
                     let batch = Batch::new(Arc::clone(&self.store), requests.into(), now);
                     partition.in_flight.push(batch);
@@ -119,7 +119,7 @@ impl Partition {
         match request.operation {
             Operation::Renew { .. } => {
                 let ahead = self.in_flight.iter_mut().flat_map(|b| &mut b.stalls_after);
-                ahead.for_each(|after| *after = patience(&request).min(*after));
+                ahead.for_each(|after| *after = stall_threshold(&request).min(*after));
                 self.renewals.push_back(request);
             }
             Operation::Withdraw => self.withdrawals.push_back(request),
@@ -134,7 +134,7 @@ impl Partition {
     /// beside it once it is as large as the first.
     fn next_batch(
         &mut self,
-        mut sift: impl FnMut(Request) -> Option<Request>,
+        mut keep_if_wanted: impl FnMut(Request) -> Option<Request>,
     ) -> Option<Vec<Request>> {
         let mut waiting = self.renewals.len();
         if self.in_flight.iter().filter(|b| b.is_mixed()).count() < MOST_MIXED_IN_FLIGHT {
@@ -164,7 +164,11 @@ impl Partition {
         ] {
             // Stores are promised that a batch names each owner only once.
             let next = || queue.pop_front_if(|next| owners.insert(next.owner.serial));
-            batch.extend(std::iter::from_fn(next).filter_map(&mut sift).take(room));
+            batch.extend(
+                std::iter::from_fn(next)
+                    .filter_map(&mut keep_if_wanted)
+                    .take(room),
+            );
             if queue.is_empty() {
                 queue.shrink_to(LARGEST_BATCH);
             }
@@ -181,7 +185,7 @@ impl Batch {
             .catch_unwind()
             .map(|caught| caught.unwrap_or_else(|_| Err(StoreError::panicked())));
         Self {
-            stalls_after: requests.iter().map(patience).min(),
+            stalls_after: requests.iter().map(stall_threshold).min(),
             requests,
             sent,
             answers: answers.boxed(),
@@ -218,7 +222,7 @@ impl Batch {
 
 /// How long a request can wait in or behind a batch before that counts as stalled. The renewal of a
 /// short lease has less time to spare.
-fn patience(request: &Request) -> Duration {
+fn stall_threshold(request: &Request) -> Duration {
     match request.operation {
         Operation::Renew { lease } => STALLED_AFTER.min(lease / 5),
         _ => STALLED_AFTER,

@@ -12,7 +12,7 @@ use proptest::prelude::*;
 
 use self::world::{CLIENTS, Delivery, Ending, KEYS, World};
 use super::{PICKUP_TIME, RenewalPolicy, Terms};
-use crate::store::Mode;
+use crate::store::{Mode, Reply};
 
 const TERMS: Terms = Terms {
     mode: Mode::Exclusive,
@@ -153,5 +153,20 @@ fn any_number_of_callers_that_are_never_polled_cost_one_pickup_time() {
     assert_eq!(
         (world.holding_clients(), world.entries_in_store()),
         (vec![1], 1)
+    );
+}
+
+#[test]
+fn a_renewal_for_less_than_the_grant_plans_the_next_from_its_own_time() {
+    let mut world = World::new();
+    world.enter(0, 0, TERMS, Duration::MAX);
+    world.deliver_all();
+    world.pick_up(0);
+    world.pass(TERMS.ttl / 2);
+    let lease = TERMS.ttl / 10;
+    assert_eq!(
+        world.answer_next(Reply::Renewed { lease }),
+        0,
+        "it renews again at once"
     );
 }

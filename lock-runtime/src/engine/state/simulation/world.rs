@@ -7,7 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::clock::Moment;
-use crate::engine::state::{Event, Intent, Stage, State, Terms, Waiter};
+use crate::engine::state::{Event, Intent, PICKUP_TIME, Stage, State, Terms, Waiter};
 use crate::observe::Origin;
 use crate::store::{
     Answer, ClientId, Mode, Owner, Queue, Reply, Request, STORE_TIMEOUT, Signal, StoreError,
@@ -96,6 +96,7 @@ impl World {
             terms,
             origin: Origin::ByHand(std::panic::Location::caller()),
             wait_until: self.now + wait,
+            pickup_time: PICKUP_TIME,
             is_stoppable: true,
             is_nested: false,
         };
@@ -192,6 +193,14 @@ impl World {
         }
         let next = next.map(|leg| Message { request, sent, leg });
         self.messages.extend(next);
+    }
+
+    /// Answers the oldest request without the store, and counts the requests that are then left.
+    pub fn answer_next(&mut self, reply: Reply) -> usize {
+        let Message { request, sent, .. } = self.messages.remove(0);
+        let client = client_of(request.owner);
+        self.step(client, Event::Answered(&[request], &[Ok(reply)], sent));
+        self.messages.len()
     }
 
     pub fn deliver_all(&mut self) {
