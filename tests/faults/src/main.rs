@@ -52,8 +52,17 @@ fn main() -> ExitCode {
     let length = Duration::from_secs(arguments.seconds.into());
     println!("seed {seed}, {length:?} on each store");
 
-    let passes = move |store| report::publish(store, seed, &run::run(store, seed, length));
-    let at_once = if arguments.together { usize::MAX } else { 2 };
+    let at_once = if arguments.together {
+        arguments.store.len()
+    } else {
+        2
+    };
+    // A core keeps up with about one and a half stores at full pace. Beyond that, a grant would
+    // take longer to arrive than the brief leases last.
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let slowdown = (at_once * 2).div_ceil(cores * 3) as u32;
+    let passes =
+        move |store| report::publish(store, seed, &run::run(store, seed, length, slowdown));
     let mut failures = 0;
     for stores in arguments.store.chunks(at_once) {
         let start = |&store| std::thread::spawn(move || passes(store));

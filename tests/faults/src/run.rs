@@ -17,7 +17,7 @@ use crate::supervisor::Supervisor;
 use crate::worker::Urls;
 use crate::workload::{MINIMUM_HOLD, TTL};
 
-pub fn run(store: Store, seed: u64, length: Duration) -> History {
+pub fn run(store: Store, seed: u64, length: Duration, slowdown: u32) -> History {
     let (servers, bank, shop) = (store.deploy(), Bank::open(), Shop::open(store.shop()));
     let replicas = store.replicas(seed);
     let links = Link::for_each_slot(&servers, &(servers.url() + &store.url_query(replicas)));
@@ -28,7 +28,7 @@ pub fn run(store: Store, seed: u64, length: Duration) -> History {
         shop: shop_links[slot].url.clone(),
     };
     let mut random = Rng::with_seed(seed);
-    let mut supervisor = Supervisor::start(urls_of, random.fork());
+    let mut supervisor = Supervisor::start(urls_of, slowdown, random.fork());
     wait_until("the workers have connected", || supervisor.has_started());
 
     let (end, for_servers, for_shop) = (now() + length, random.fork(), random.fork());

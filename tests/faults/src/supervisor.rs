@@ -16,6 +16,7 @@ pub const SLOTS: usize = 4;
 pub struct Supervisor {
     slots: Vec<Slot>,
     folder: Folder,
+    slowdown: u32,
     random: Rng,
     spawned: u32,
     crashes: Vec<u32>,
@@ -29,7 +30,7 @@ struct Slot {
 
 impl Supervisor {
     /// Starts a worker in each slot, with the URLs that `urls_of` gives for that slot.
-    pub fn start(urls_of: impl Fn(usize) -> Urls, random: Rng) -> Self {
+    pub fn start(urls_of: impl Fn(usize) -> Urls, slowdown: u32, random: Rng) -> Self {
         let slot = |slot| Slot {
             worker: None,
             urls: urls_of(slot),
@@ -37,6 +38,7 @@ impl Supervisor {
         let mut supervisor = Self {
             slots: (0..SLOTS).map(slot).collect(),
             folder: Folder::new(),
+            slowdown,
             random,
             spawned: 0,
             crashes: Vec::new(),
@@ -70,6 +72,7 @@ impl Supervisor {
         let config = Config {
             number: self.spawned,
             seed: self.random.u64(..),
+            slowdown: self.slowdown,
             urls: self.slots[slot].urls.clone(),
             journal: self.folder.write(&format!("journal{}", self.spawned), ""),
             finished: self.file("finished", self.spawned),

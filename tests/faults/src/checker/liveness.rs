@@ -23,6 +23,14 @@ fn end_of_wait(call: &Call) -> Option<Time> {
 
 fn check_waits(history: &History, violations: &mut Vec<Violation>) {
     let key_holds = key_holds(history);
+    // A sale records no hold. Its commit shows that the database was in use, and not left locked.
+    let sales = history.calls.values().filter_map(|call| match call.end {
+        Some((time, Outcome::Done | Outcome::SoldOut)) if call.workload == Workload::Sale => {
+            Some(time)
+        }
+        _ => None,
+    });
+    let sales: Vec<_> = sales.collect();
     // Such a key may be held for a caller that still waits for its next key.
     let several = history.calls.values().filter(|call| call.keys.len() > 1);
     let taken_with_others: BTreeSet<_> = several.flat_map(|call| &call.keys).collect();
@@ -48,7 +56,9 @@ fn check_waits(history: &History, violations: &mut Vec<Violation>) {
                 (start, _) if injection.fault == Fault::KillWorker => (start, start),
                 during => during,
             });
-            let idle = longest_gap(call.asked, end, holds.chain(faults));
+            let sales = sales.iter().filter(|_| call.workload == Workload::Sale);
+            let busy = holds.chain(sales.map(|&time| (time, time))).chain(faults);
+            let idle = longest_gap(call.asked, end, busy);
             if idle > history.dead_holder_delay + SLACK {
                 violations.push(Violation::NotFreedInTime(key.clone(), id, idle));
             }

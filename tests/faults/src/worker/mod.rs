@@ -28,6 +28,8 @@ use crate::history::Outcome;
 pub struct Config {
     pub number: u32,
     pub seed: u64,
+    /// Multiplies the pauses between calls.
+    pub slowdown: u32,
     pub urls: Urls,
     pub journal: String,
     /// The file that it creates when it has made its last call.
@@ -95,7 +97,15 @@ async fn work(config: Config) -> ! {
 
     let healed = Arc::new(AtomicBool::new(false));
     let mut random = Rng::with_seed(config.seed);
-    let start = |caller| call_at_random(worker.clone(), caller, random.fork(), healed.clone());
+    let start = |caller| {
+        call_at_random(
+            worker.clone(),
+            caller,
+            config.slowdown,
+            random.fork(),
+            healed.clone(),
+        )
+    };
     let callers: JoinSet<_> = Caller::ALL.into_iter().map(start).collect();
     std::io::read_to_string(std::io::stdin()).expect("an input");
     healed.store(true, Ordering::Relaxed);
@@ -112,6 +122,7 @@ async fn work(config: Config) -> ! {
 async fn call_at_random(
     worker: Arc<Worker>,
     caller: Caller,
+    slowdown: u32,
     mut random: Rng,
     healed: Arc<AtomicBool>,
 ) {
@@ -119,7 +130,7 @@ async fn call_at_random(
         let plans = Plan::draw(caller, &mut random).into_iter();
         let calls: JoinSet<_> = plans.map(|plan| worker.clone().call(plan)).collect();
         calls.join_all().await;
-        sleep(caller.longest_pause().mul_f32(random.f32())).await;
+        sleep(caller.longest_pause().mul_f32(random.f32()) * slowdown).await;
     }
 }
 

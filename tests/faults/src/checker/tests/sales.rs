@@ -55,3 +55,16 @@ fn a_sale_fails_only_under_a_fault_that_reaches_it() {
     assert_finds([], under(Fault::FreezeWorker));
     assert_finds([UnexplainedFailure(1)], under(Fault::Restart));
 }
+
+#[test]
+fn a_sale_may_wait_long_only_while_others_commit() {
+    let slow = |h: &mut History| {
+        h.sale(1, "popular", 1000, Outcome::SoldOut);
+        h.calls.get_mut(&1).unwrap().end = Some((ms(8000), Outcome::SoldOut));
+    };
+    assert_finds([NotFreedInTime("popular".into(), 1, ms(7000))], slow);
+    assert_finds([], |h| {
+        slow(h);
+        h.sale(2, "popular", 4000, Outcome::SoldOut);
+    });
+}
