@@ -28,7 +28,7 @@ use crate::history::Outcome;
 pub struct Config {
     pub number: u32,
     pub seed: u64,
-    /// Multiplies the pauses between calls.
+    /// Multiplies the pauses between frequent calls.
     pub slowdown: u32,
     pub urls: Urls,
     pub journal: String,
@@ -130,7 +130,7 @@ async fn call_at_random(
         let plans = Plan::draw(caller, &mut random).into_iter();
         let calls: JoinSet<_> = plans.map(|plan| worker.clone().call(plan)).collect();
         calls.join_all().await;
-        sleep(caller.longest_pause().mul_f32(random.f32()) * slowdown).await;
+        sleep(caller.longest_pause(slowdown).mul_f32(random.f32())).await;
     }
 }
 

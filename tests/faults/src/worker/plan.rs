@@ -44,13 +44,14 @@ impl Caller {
         Self::Seller,
     ];
 
-    pub fn longest_pause(self) -> Duration {
-        Duration::from_millis(match self {
-            Self::Quick => 200,
-            Self::Scheduler | Self::Impatient => 400,
-            Self::Seller => 800,
-            Self::Slow | Self::Late => 1000,
-        })
+    pub fn longest_pause(self, slowdown: u32) -> Duration {
+        match self {
+            Self::Quick => Duration::from_millis(200) * slowdown,
+            Self::Scheduler | Self::Impatient => Duration::from_millis(400) * slowdown,
+            Self::Seller => Duration::from_millis(800) * slowdown,
+            // These calls are few and cost little, and the run needs every one.
+            Self::Slow | Self::Late => Duration::from_secs(1),
+        }
     }
 }
 
