@@ -37,7 +37,7 @@ pub trait Control: Driver {
         _connection: &mut Self::Connection,
         _: &Options<Self>,
     ) -> impl Future<Output = sqlx::Result<Capabilities>> + Send {
-        async { Ok(Capabilities::ALL) }
+        async { Ok(Capabilities::USUAL) }
     }
 
     /// Whether a rollback undoes writes to this table.

@@ -48,7 +48,6 @@ pub enum Class {
     /// A rival got in the way.
     Conflict,
     /// A table has changed since the statement was prepared. The driver prepares it afresh next time.
-    #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
     StalePlan,
     MissingTable,
     Other,

@@ -88,12 +88,23 @@ impl Control for MySql {
         connection: &mut MySqlConnection,
         _: &MySqlConnectOptions,
     ) -> sqlx::Result<Capabilities> {
-        let is_strict = connection.fetch_one("SELECT LOCATE('STRICT_', @@sql_mode) > 0");
-        // Without strict mode, an insert of several rows stores a default in place of a NULL that
-        // an insert of one row would refuse.
+        const SETTINGS: &str = "SELECT @@sql_mode, @@version";
+        let settings = connection.fetch_one(SETTINGS).await?;
+        let (mode, version): (&str, &str) = (
+            settings.try_get_unchecked(0)?,
+            settings.try_get_unchecked(1)?,
+        );
+        // From 11.2, MariaDB parses a block anew when a table has changed. That its parameters
+        // survive this has been seen only on 11.8.
+        let is_untested = (2..8).any(|minor| version.starts_with(&format!("11.{minor}.")));
         Ok(Capabilities {
-            inserts_rows_together: is_strict.await?.try_get(0)?,
-            ..Capabilities::ALL
+            // Without strict mode, an insert of several rows stores a default in place of a NULL
+            // that an insert of one row would refuse.
+            inserts_rows_together: mode.contains("STRICT_"),
+            combines_changes: version.contains("MariaDB")
+                && !is_untested
+                && !mode.contains("ORACLE"),
+            ..Capabilities::USUAL
         })
     }
 

@@ -19,12 +19,15 @@ pub struct Capabilities {
     pub keeps_prepared_statements: bool,
     /// Whether an insert of several rows checks each as strictly as an insert of one.
     pub inserts_rows_together: bool,
+    /// Whether one statement can change several tables, which saves round trips while rows are locked.
+    pub combines_changes: bool,
 }
 
 impl Capabilities {
-    pub const ALL: Self = Self {
+    pub const USUAL: Self = Self {
         keeps_prepared_statements: true,
         inserts_rows_together: true,
+        combines_changes: false,
     };
 }
 
@@ -32,6 +35,9 @@ pub(super) struct PoolFacts {
     pub capabilities: Capabilities,
     #[cfg(feature = "mysql")]
     pub transactional_tables: Mutex<hashbrown::HashSet<&'static str>>,
+    /// Whether the last batch had to wait for the write lock.
+    #[cfg(feature = "sqlite")]
+    pub has_rivals: std::sync::atomic::AtomicBool,
 }
 
 /// Equal for the clones of one pool. sqlx offers no identity, so this is the address of the pool's
@@ -61,6 +67,8 @@ pub(super) async fn acquire<DB: SqlDatabase>(pool: &Pool<DB>) -> sqlx::Result<Li
             capabilities: Box::pin(DB::probe(&mut connection, &options)).await?,
             #[cfg(feature = "mysql")]
             transactional_tables: Mutex::default(),
+            #[cfg(feature = "sqlite")]
+            has_rivals: true.into(),
         }))
     };
     let facts = Arc::clone(facts_of(&options).get_or_try_init(|| probe).await?);

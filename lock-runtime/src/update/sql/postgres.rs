@@ -85,7 +85,8 @@ impl Control for Postgres {
         );
         Ok(Capabilities {
             keeps_prepared_statements: outcome.unwrap_or(false),
-            ..Capabilities::ALL
+            combines_changes: true,
+            ..Capabilities::USUAL
         })
     }
 

@@ -2,6 +2,8 @@
 
 use std::hash::Hash;
 use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use sqlx::error::{BoxDynError, DatabaseError};
@@ -78,7 +80,19 @@ impl Control for Sqlite {
     }
 
     async fn begin_locking(link: &mut Link<Self>, _: Isolation) -> sqlx::Result<()> {
-        begin_writing(link).await
+        let started = Instant::now();
+        // Short waits cost a trip to the connection's thread, which a lone caller would feel.
+        if link.facts.has_rivals.load(Relaxed) {
+            begin_writing(link).await?;
+        } else {
+            link.changes.transaction = true;
+            link.execute("BEGIN IMMEDIATE").await?;
+        }
+        // SQLite's shortest sleep is a millisecond.
+        link.facts
+            .has_rivals
+            .store(started.elapsed() >= Duration::from_millis(1), Relaxed);
+        Ok(())
     }
 
     async fn is_open(link: &mut Link<Self>) -> sqlx::Result<bool> {

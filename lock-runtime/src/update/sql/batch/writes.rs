@@ -53,16 +53,20 @@ pub(super) async fn send<DB: SqlDatabase>(
     let mut rest = changes.as_slice();
     while !rest.is_empty() {
         let together;
-        (together, rest) = rest.split_at(fitting_one_statement(rest));
+        (together, rest) = rest.split_at(match link.facts.capabilities.combines_changes {
+            true => fitting_one_statement(rest),
+            false => 1,
+        });
         let is_complete = match together {
             [only] => {
-                let statement =
-                    Statement::of_fields(AssertSqlSafe(only.sql(1)), |to| only.bind(to));
-                let stored = link.execute(statement).await;
+                let stored = link.execute(bind_all(only.sql(1), together)).await;
                 stored.map(|rows| rows == only.rows() as u64)
             }
+            several if DB::DIALECT == Dialect::MySql => {
+                link.execute(as_block(several)).await.map(|_| true)
+            }
             several => {
-                let answer = link.fetch_optional(combine(several)).await;
+                let answer = link.fetch_optional(as_query(several)).await;
                 answer.map(|row| row.is_some())
             }
         };
@@ -147,12 +151,8 @@ fn merge<DB: SqlDatabase>(writes: &[Write<DB>], inserts_together: bool) -> Vec<C
     changes
 }
 
-/// How many of these go in the next statement. Only Postgres can make several changes in one, which
-/// saves round trips while the rows are locked.
+/// How many of these go in the next statement.
 fn fitting_one_statement<DB: SqlDatabase>(changes: &[Change<'_, DB>]) -> usize {
-    if DB::DIALECT != Dialect::Postgres {
-        return 1;
-    }
     let (mut parameters, mut bytes) = (0, 0);
     let fitting = changes.iter().take_while(|change| {
         parameters += change.parameters();
@@ -162,8 +162,20 @@ fn fitting_one_statement<DB: SqlDatabase>(changes: &[Change<'_, DB>]) -> usize {
     fitting.count().max(1)
 }
 
-/// One statement, which returns a row only if each change has matched as many rows as it should.
-fn combine<DB: SqlDatabase>(changes: &[Change<'_, DB>]) -> Statement<DB> {
+/// One statement for MariaDB, which fails unless each change has matched as many rows as it should.
+fn as_block<DB: SqlDatabase>(changes: &[Change<'_, DB>]) -> Statement<DB> {
+    let mut sql = "BEGIN NOT ATOMIC ".to_owned();
+    for change in changes {
+        let (change, rows) = (change.sql(1), change.rows());
+        sql +=
+            &format!("{change}; IF ROW_COUNT() <> {rows} THEN SIGNAL SQLSTATE '45000'; END IF; ");
+    }
+    bind_all(sql + "END", changes)
+}
+
+/// One statement for Postgres, which returns a row only if each change has matched as many rows as
+/// it should.
+fn as_query<DB: SqlDatabase>(changes: &[Change<'_, DB>]) -> Statement<DB> {
     let (mut steps, mut checks, mut first) = (Vec::new(), Vec::new(), 1);
     for (index, change) in changes.iter().enumerate() {
         steps.push(format!(
@@ -181,6 +193,10 @@ fn combine<DB: SqlDatabase>(changes: &[Change<'_, DB>]) -> Statement<DB> {
         steps.join(", "),
         checks.join(" AND ")
     );
+    bind_all(sql, changes)
+}
+
+fn bind_all<DB: SqlDatabase>(sql: String, changes: &[Change<'_, DB>]) -> Statement<DB> {
     Statement::of_fields(AssertSqlSafe(sql), |to| {
         changes.iter().try_for_each(|change| change.bind(to))
     })

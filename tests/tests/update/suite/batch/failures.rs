@@ -283,3 +283,25 @@ async fn a_row_that_a_rival_holds_delays_only_the_call_that_needs_it() {
         .1
         .unwrap();
 }
+
+#[tokio::test]
+async fn a_deferred_save_that_matches_several_rows_changes_nothing() {
+    #[derive(sqlx::FromRow, lock_runtime::Versioned)]
+    #[versioned(table = "accounts")]
+    struct ByBalance {
+        #[versioned(id)]
+        balance: i64,
+        version: i64,
+    }
+
+    let shop = Shop::open().await;
+    let call = batched(&shop.pool, |tx| {
+        Box::pin(async move {
+            let mut row: ByBalance = tx.load(100).await?;
+            tx.save(&mut row).await?;
+            Ok(tx.insert(&Order { id: 1 }).await?)
+        })
+    });
+    assert!(database_reason(call.await).starts_with("3 rows"));
+    assert_eq!(shop.orders().await, 0);
+}
