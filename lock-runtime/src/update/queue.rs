@@ -13,10 +13,10 @@ use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
 pub(super) struct Key(pub u64);
 
 /// A queue exists only while a caller waits in it or has its turn.
-static QUEUES: LazyLock<Mutex<HashMap<Key, Queue>>> = LazyLock::new(Mutex::default);
+static QUEUES: LazyLock<Mutex<HashMap<Key, KeyQueue>>> = LazyLock::new(Mutex::default);
 
 #[derive(Default)]
-struct Queue {
+struct KeyQueue {
     /// Tokio grants it in order of arrival.
     lock: Arc<RwLock<()>>,
     callers: usize,

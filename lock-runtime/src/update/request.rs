@@ -18,10 +18,10 @@ use crate::observe::Site;
 #[doc(hidden)]
 pub struct Update<DB: Target> {
     pub(super) session: DB::Session,
-    pub(super) options: Options,
+    pub(super) options: UpdateOptions,
 }
 
-pub(super) struct Options {
+pub(super) struct UpdateOptions {
     site: &'static Site,
     stacked: usize,
     limits: Limits,
@@ -41,7 +41,7 @@ pub enum Isolation {
 impl Update<NoDatabase> {
     /// `stacked` counts the lock attributes on the same function.
     pub fn new(site: &'static Site, stacked: usize) -> Self {
-        let options = Options {
+        let options = UpdateOptions {
             site,
             stacked,
             limits: Limits::default(),
@@ -94,7 +94,7 @@ impl<DB: Target> Update<DB> {
     where
         F: Future<Output = Result<Finished<T>, UpdateError>>,
     {
-        let Options {
+        let UpdateOptions {
             site,
             stacked,
             limits,

@@ -31,20 +31,20 @@ const GRACE_AFTER_LOSS: Duration = Duration::from_secs(1);
 
 struct InFlight {
     /// `None` once the caller has the answer.
-    pending: Option<(BoxFuture<'static, Answer>, KeptHolds)>,
+    pending: Option<(BoxFuture<'static, CommitAnswer>, KeptHolds)>,
     turns: Vec<Arc<Turn>>,
     runtime: Handle,
     io: IoThread,
 }
 
-enum Answer {
+enum CommitAnswer {
     Committed(DueHooks),
     Refused(sqlx::Error),
     /// The server may still be committing.
     Missing(String),
 }
 
-impl Answer {
+impl CommitAnswer {
     fn let_go(&self, holds: KeptHolds) {
         match self {
             Self::Committed(_) | Self::Refused(_) => holds.settle(),
@@ -69,12 +69,12 @@ pub(super) async fn commit<DB: SqlDatabase>(
     let io = IoThread::get().map_err(|error| Abort::Final(UpdateError::database(error)))?;
     let answer = Box::pin(async move {
         match link.commit().await {
-            Ok(()) => Answer::Committed(hooks.committed()),
+            Ok(()) => CommitAnswer::Committed(hooks.committed()),
             Err(error) if is_refusal::<DB>(&error) => match link.abandon().await {
-                Ok(()) => Answer::Refused(error),
-                Err(reason) => Answer::Missing(reason),
+                Ok(()) => CommitAnswer::Refused(error),
+                Err(reason) => CommitAnswer::Missing(reason),
             },
-            Err(error) => Answer::Missing(error.to_string()),
+            Err(error) => CommitAnswer::Missing(error.to_string()),
         }
     });
     let mut in_flight = InFlight {
@@ -88,7 +88,7 @@ pub(super) async fn commit<DB: SqlDatabase>(
         biased;
         answer = in_time(answer) => answer,
         () = async { holds.lost().await; sleep(GRACE_AFTER_LOSS).await } => {
-            Answer::Missing("the lock's lease ended before the answer came".to_owned())
+            CommitAnswer::Missing("the lock's lease ended before the answer came".to_owned())
         }
     };
     if let Some((_, holds)) = in_flight.pending.take() {
@@ -96,19 +96,19 @@ pub(super) async fn commit<DB: SqlDatabase>(
     }
 
     match answer {
-        Answer::Committed(hooks) => Ok(hooks),
-        Answer::Refused(error) => {
+        CommitAnswer::Committed(hooks) => Ok(hooks),
+        CommitAnswer::Refused(error) => {
             if Class::of::<DB>(&error) == Class::Conflict {
                 commit_refused(stacked).await;
             }
             Err(Abort::from_driver::<DB>(error))
         }
-        Answer::Missing(reason) => Err(Abort::Final(UpdateError::CommitUnknown { reason })),
+        CommitAnswer::Missing(reason) => Err(Abort::Final(UpdateError::CommitUnknown { reason })),
     }
 }
 
-async fn in_time(answer: impl Future<Output = Answer>) -> Answer {
-    let silence = |_| Answer::Missing(format!("no answer came within {COMMIT_TIMEOUT:?}"));
+async fn in_time(answer: impl Future<Output = CommitAnswer>) -> CommitAnswer {
+    let silence = |_| CommitAnswer::Missing(format!("no answer came within {COMMIT_TIMEOUT:?}"));
     timeout(COMMIT_TIMEOUT, answer)
         .await
         .unwrap_or_else(silence)
@@ -128,12 +128,12 @@ impl Drop for InFlight {
         let mut task = self.runtime.spawn(answer);
         let turns = std::mem::take(&mut self.turns);
         self.io.detach(async move {
-            let stopped = |error: tokio::task::JoinError| Answer::Missing(error.to_string());
+            let stopped = |error: tokio::task::JoinError| CommitAnswer::Missing(error.to_string());
             let answer = in_time(async { (&mut task).await.unwrap_or_else(stopped) }).await;
             task.abort();
             answer.let_go(holds);
             drop(turns);
-            let committed = matches!(answer, Answer::Committed(_));
+            let committed = matches!(answer, CommitAnswer::Committed(_));
             crate::log::defer(move || {
                 tracing::debug!(committed, "the commit of a cancelled update ended");
             });

@@ -6,7 +6,7 @@
 //! the savepoint `lock_guard` tells at the end whether the transaction is still the same one.
 
 use super::Table;
-use super::database::{Driver, Options};
+use super::database::{ConnectOptionsOf, Driver};
 use super::link::Link;
 use super::pool::Capabilities;
 use crate::update::request::Isolation;
@@ -35,7 +35,7 @@ pub trait Control: Driver {
     /// Finds out what a pool's connections can do. `connection` is one of them.
     fn probe(
         _connection: &mut Self::Connection,
-        _: &Options<Self>,
+        _: &ConnectOptionsOf<Self>,
     ) -> impl Future<Output = sqlx::Result<Capabilities>> + Send {
         async { Ok(Capabilities::USUAL) }
     }

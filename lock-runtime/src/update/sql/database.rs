@@ -15,11 +15,11 @@ use crate::store::Dialect;
     message = "`{Self}` is not a database that lock-runtime was built for",
     note = "turn on its `postgres`, `mysql` or `sqlite` feature"
 )]
-pub trait SqlDatabase: Rules + Control {}
+pub trait SqlDatabase: SqlRules + Control {}
 
-pub type Options<DB> = <<DB as Database>::Connection as Connection>::Options;
+pub type ConnectOptionsOf<DB> = <<DB as Database>::Connection as Connection>::Options;
 
-pub trait Rules: Database {
+pub trait SqlRules: Database {
     const DIALECT: Dialect;
 
     /// Encloses a name, in which it is doubled.
@@ -30,7 +30,7 @@ pub trait Rules: Database {
     const ROW_LOCK: Option<&str>;
 
     /// Equal for options that lead to the same database.
-    fn address(options: &Options<Self>) -> impl Hash;
+    fn address(options: &ConnectOptionsOf<Self>) -> impl Hash;
 
     fn classify(error: &dyn DatabaseError) -> Class;
 
@@ -54,7 +54,7 @@ pub enum Class {
 }
 
 impl Class {
-    pub fn of<DB: Rules>(error: &sqlx::Error) -> Self {
+    pub fn of<DB: SqlRules>(error: &sqlx::Error) -> Self {
         error.as_database_error().map_or(Self::Other, DB::classify)
     }
 }

@@ -68,7 +68,7 @@ pub(super) struct Revision {
 }
 
 #[derive(Default)]
-pub(super) struct History {
+pub(super) struct RowHistory {
     /// Versions that any attempt has found stale.
     pub stale: HashSet<Revision>,
     /// Versions that this attempt has loaded, and not yet written over.
@@ -83,7 +83,7 @@ pub(super) struct History {
     pub unfinished_checks: u32,
 }
 
-impl History {
+impl RowHistory {
     pub fn start_attempt(&mut self) {
         self.loaded.clear();
         self.written.clear();

@@ -9,7 +9,7 @@ use sqlx::{Executor, MySql, MySqlConnection, Row, SqlStr};
 
 use super::Table;
 use super::control::Control;
-use super::database::{Class, Rules, SqlDatabase};
+use super::database::{Class, SqlDatabase, SqlRules};
 use super::link::{Health, Link};
 use super::pool::Capabilities;
 use crate::store::Dialect;
@@ -31,7 +31,7 @@ const BEGIN_AT_DEFAULT: &str = "SET \
 
 impl SqlDatabase for MySql {}
 
-impl Rules for MySql {
+impl SqlRules for MySql {
     const DIALECT: Dialect = Dialect::MySql;
     const QUOTE: &str = "`";
     const ROW_LOCK: Option<&str> = Some(" FOR UPDATE");

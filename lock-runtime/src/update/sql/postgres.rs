@@ -8,7 +8,7 @@ use sqlx::postgres::{PgArgumentBuffer, PgConnectOptions, PgDatabaseError, PgSeve
 use sqlx::{ConnectOptions, Connection, Executor, PgConnection, Postgres, Row};
 
 use super::control::Control;
-use super::database::{Class, Rules, SqlDatabase};
+use super::database::{Class, SqlDatabase, SqlRules};
 use super::link::Link;
 use super::pool::Capabilities;
 use crate::store::Dialect;
@@ -16,7 +16,7 @@ use crate::update::request::Isolation;
 
 impl SqlDatabase for Postgres {}
 
-impl Rules for Postgres {
+impl SqlRules for Postgres {
     const DIALECT: Dialect = Dialect::Postgres;
     const QUOTE: &str = "\"";
     // The lock that the `UPDATE` will take. `FOR UPDATE` would also block foreign keys to the row.

@@ -16,7 +16,7 @@ use crate::update::attempt::{Abort, Attempt};
 
 /// How the attempt came by the version that a write expects.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Source {
+enum VersionSource {
     Loaded,
     Written,
     Unknown,
@@ -100,7 +100,8 @@ impl<DB: SqlDatabase> Attempt<DB> {
         }
         let (id, source) = (T::id_of(row), self.forget(revision));
         // A locked row looks like a stale one, which is retried only if it was loaded.
-        let waits = source != Source::Loaded || self.session.locks.may_wait_for(&revision.row);
+        let waits =
+            source != VersionSource::Loaded || self.session.locks.may_wait_for(&revision.row);
         self.session.locks.hold::<T>(&revision.row, &id);
         let write = statement(if waits { waiting } else { unless_locked });
         let error = match self.write(write).await {
@@ -119,15 +120,15 @@ impl<DB: SqlDatabase> Attempt<DB> {
     }
 
     /// Takes a version that is being written over out of the history.
-    fn forget(&mut self, revision: &Revision) -> Source {
+    fn forget(&mut self, revision: &Revision) -> VersionSource {
         let history = &mut self.session.history;
         match (
             history.loaded.remove(revision),
             history.written.remove(revision),
         ) {
-            (true, _) => Source::Loaded,
-            (false, true) => Source::Written,
-            (false, false) => Source::Unknown,
+            (true, _) => VersionSource::Loaded,
+            (false, true) => VersionSource::Written,
+            (false, false) => VersionSource::Unknown,
         }
     }
 
@@ -136,10 +137,10 @@ impl<DB: SqlDatabase> Attempt<DB> {
         &mut self,
         id: &T::Id,
         revision: &Revision,
-        source: Source,
+        source: VersionSource,
     ) -> UpdateError {
         let Revision { row, version } = revision;
-        if source != Source::Loaded {
+        if source != VersionSource::Loaded {
             match self.reread::<T>(id).await {
                 Ok(Some(_)) => {}
                 Ok(None) => return not_found(row),
@@ -147,7 +148,7 @@ impl<DB: SqlDatabase> Attempt<DB> {
             }
         }
         // The attempt has held the row since it wrote that version, so no rival is to blame.
-        if source == Source::Written {
+        if source == VersionSource::Written {
             return self.refuse(&format!(
                 "this attempt wrote version {version} of {row}, but then a trigger, its own SQL or \
                  a rollback to a savepoint changed the version; load the row again before saving it"
@@ -155,7 +156,7 @@ impl<DB: SqlDatabase> Attempt<DB> {
         }
         let reason = format!("{row} is no longer at version {version}, or a rival is changing it");
         let history = &mut self.session.history;
-        let was_read = source == Source::Loaded || history.has_read_unseen_rows;
+        let was_read = source == VersionSource::Loaded || history.has_read_unseen_rows;
         if was_read && history.stale.insert(revision.clone()) {
             return self.conflict(reason);
         }

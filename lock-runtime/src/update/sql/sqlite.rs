@@ -11,7 +11,7 @@ use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{AssertSqlSafe, SqlSafeStr, Sqlite};
 
 use super::control::Control;
-use super::database::{Class, Driver, Rules, SqlDatabase};
+use super::database::{Class, Driver, SqlDatabase, SqlRules};
 use super::link::{Health, Link};
 use crate::engine::block_on;
 use crate::store::Dialect;
@@ -27,7 +27,7 @@ const SHORT_WAIT: i64 = 3;
 
 impl SqlDatabase for Sqlite {}
 
-impl Rules for Sqlite {
+impl SqlRules for Sqlite {
     const DIALECT: Dialect = Dialect::Sqlite;
     // In double quotes, the name of a missing column would be read as a string.
     const QUOTE: &str = "`";

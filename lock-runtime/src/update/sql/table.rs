@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use compact_str::{CompactString, format_compact};
 
-use super::database::Rules;
+use super::database::SqlRules;
 use super::link::CONFIRM_BEGIN;
 use crate::store::Dialect;
 
@@ -73,7 +73,7 @@ impl Table {
         self.placed(|column| !column.readonly && column.role != Role::Id)
     }
 
-    pub(super) fn sql<DB: Rules>(&self) -> &Sql {
+    pub(super) fn sql<DB: SqlRules>(&self) -> &Sql {
         let slot = match DB::DIALECT {
             Dialect::Postgres => 0,
             Dialect::MySql => 1,
@@ -114,14 +114,14 @@ impl Table {
     }
 
     /// An insert of `rows` rows, with parameters numbered from `first`.
-    pub(super) fn insert<DB: Rules>(&self, rows: usize, first: usize) -> String {
+    pub(super) fn insert<DB: SqlRules>(&self, rows: usize, first: usize) -> String {
         let (table, columns) = (self.quoted::<DB>(), names::<DB>(self.inserted()));
         let values = tuples::<DB>(rows, self.inserted().count(), first);
         format!("INSERT INTO {table} ({columns}) VALUES {values}")
     }
 
     /// An update of one row, with parameters numbered from `first`.
-    pub(super) fn update<DB: Rules>(&self, first: usize) -> String {
+    pub(super) fn update<DB: SqlRules>(&self, first: usize) -> String {
         let changes = equations::<DB>(self.updated(), first, ", ");
         let expected = self.expected::<DB>(first + self.updated().count());
         format!(
@@ -131,14 +131,14 @@ impl Table {
     }
 
     /// A select that takes the ids of `rows` rows.
-    pub(super) fn select_several<DB: Rules>(&self, rows: usize) -> String {
+    pub(super) fn select_several<DB: SqlRules>(&self, rows: usize) -> String {
         let ids = tuples::<DB>(rows, self.ids().count(), 1);
         self.select::<DB>(&format!("({}) IN ({ids})", names::<DB>(self.ids())))
     }
 
     /// A select of the row that MySQL has just inserted. It takes the parts of the id that are not
     /// generated.
-    pub(super) fn select_last_inserted<DB: Rules>(&self) -> String {
+    pub(super) fn select_last_inserted<DB: SqlRules>(&self) -> String {
         let parts = self.ids().map(|(_, column)| {
             let value = if column.readonly {
                 "LAST_INSERT_ID()"
@@ -150,25 +150,25 @@ impl Table {
         self.select::<DB>(&join(parts, " AND "))
     }
 
-    fn quoted<DB: Rules>(&self) -> String {
+    fn quoted<DB: SqlRules>(&self) -> String {
         join(self.name.split('.').map(quote::<DB>), ".")
     }
 
-    fn selected<DB: Rules>(&self) -> String {
+    fn selected<DB: SqlRules>(&self) -> String {
         let others = self.placed(|column| column.role != Role::Version);
         names::<DB>(self.versions().chain(others))
     }
 
-    fn select<DB: Rules>(&self, condition: &str) -> String {
+    fn select<DB: SqlRules>(&self, condition: &str) -> String {
         let (columns, table) = (self.selected::<DB>(), self.quoted::<DB>());
         format!("SELECT {columns} FROM {table} WHERE {condition}")
     }
 
-    fn expected<DB: Rules>(&self, first: usize) -> String {
+    fn expected<DB: SqlRules>(&self, first: usize) -> String {
         equations::<DB>(self.ids().chain(self.versions()), first, " AND ")
     }
 
-    fn write_sql<DB: Rules>(&self) -> Sql {
+    fn write_sql<DB: SqlRules>(&self) -> Sql {
         let table = self.quoted::<DB>();
         let with_id = |first| equations::<DB>(self.ids(), first, " AND ");
         let select = self.select::<DB>(&with_id(1));
@@ -220,7 +220,7 @@ impl Table {
 }
 
 /// `(?, ?), (?, ?)`, with parameters numbered from `first`.
-fn tuples<DB: Rules>(rows: usize, width: usize, first: usize) -> String {
+fn tuples<DB: SqlRules>(rows: usize, width: usize, first: usize) -> String {
     let mut text = String::from("(");
     for index in 0..rows * width {
         if index > 0 {
@@ -231,12 +231,12 @@ fn tuples<DB: Rules>(rows: usize, width: usize, first: usize) -> String {
     text + ")"
 }
 
-fn names<DB: Rules>(columns: impl Iterator<Item = Placed>) -> String {
+fn names<DB: SqlRules>(columns: impl Iterator<Item = Placed>) -> String {
     join(columns.map(|(_, column)| quote::<DB>(column.name)), ", ")
 }
 
 /// Sets each column equal to a parameter, numbered from `first`.
-fn equations<DB: Rules>(
+fn equations<DB: SqlRules>(
     columns: impl Iterator<Item = Placed>,
     first: usize,
     separator: &str,
@@ -247,14 +247,14 @@ fn equations<DB: Rules>(
     join(equations, separator)
 }
 
-fn parameter<DB: Rules>(number: usize) -> CompactString {
+fn parameter<DB: SqlRules>(number: usize) -> CompactString {
     match DB::DIALECT {
         Dialect::Postgres => format_compact!("${number}"),
         Dialect::MySql | Dialect::Sqlite => "?".into(),
     }
 }
 
-fn quote<DB: Rules>(name: &str) -> String {
+fn quote<DB: SqlRules>(name: &str) -> String {
     let doubled = name.replace(DB::QUOTE, &DB::QUOTE.repeat(2));
     format!("{0}{doubled}{0}", DB::QUOTE)
 }

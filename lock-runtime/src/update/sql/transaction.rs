@@ -6,9 +6,9 @@ use std::time::Duration;
 use sqlx::Pool;
 use tokio::time::timeout;
 
-use super::batch::{Admission, Member, Withdrawal};
+use super::batch::{Member, Placement, Withdrawal};
 use super::commit::commit;
-use super::history::{History, RowLocks};
+use super::history::{RowHistory, RowLocks};
 use super::link::Link;
 use super::{SqlDatabase, pool};
 use crate::update::UpdateError;
@@ -26,7 +26,7 @@ pub struct Transaction<DB: SqlDatabase> {
     pub(super) member: Option<Member<DB>>,
     /// The turn of a call that has left its batch.
     turn: Option<Turn>,
-    pub(super) history: History,
+    pub(super) history: RowHistory,
     pub(super) locks: RowLocks<DB>,
 }
 
@@ -43,7 +43,7 @@ impl Update<NoDatabase> {
             link: None,
             member: None,
             turn: None,
-            history: History::default(),
+            history: RowHistory::default(),
             locks: RowLocks::new(),
         };
         Update {
@@ -80,7 +80,7 @@ impl<DB: SqlDatabase> Transaction<DB> {
         self.parts().0
     }
 
-    pub(super) fn parts(&mut self) -> (&mut Link<DB>, &mut History) {
+    pub(super) fn parts(&mut self) -> (&mut Link<DB>, &mut RowHistory) {
         let link = match &mut self.member {
             Some(member) => member.link(),
             None => self.link.as_mut(),
@@ -129,8 +129,8 @@ impl<DB: SqlDatabase> Session for Transaction<DB> {
         self.locks.start_attempt();
         let turn = match &mut self.member {
             Some(member) => match member.wait_for_batch(wait).await? {
-                Admission::InBatch => return Ok(()),
-                Admission::Alone { turn } => turn,
+                Placement::InBatch => return Ok(()),
+                Placement::Alone { turn } => turn,
             },
             None => None,
         };

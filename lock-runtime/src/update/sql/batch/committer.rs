@@ -11,9 +11,9 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use super::queue::{Batch, BatchQueue, CallId, MOST_CALLS, Mode, Stage, State};
+use super::queue::{BatchQueue, CallId, CallStage, MOST_CALLS, OpenBatch, QueueState, RunMode};
 use super::shared::Shared;
-use super::writes::{Refusal, find_duplicates};
+use super::writes::{WriteRefusal, find_duplicates};
 use crate::update::UpdateError;
 use crate::update::attempt::Abort;
 use crate::update::hooks::Hooks;
@@ -60,7 +60,7 @@ struct Search {
     last_suspect: CallId,
 }
 
-enum Outcome {
+enum BatchOutcome {
     Committed,
     Unknown(String),
     /// The commit of a batch of one was refused, so the error is that call's own.
@@ -116,7 +116,7 @@ impl<DB: SqlDatabase> Committer<DB> {
                             .take()
                             .map_or_else(|| UpdateError::database(&reason), Into::into);
                         state.call(id).verdict = Some(Err(Abort::Final(error)));
-                        state.move_to(id, Stage::Outside);
+                        state.move_to(id, CallStage::Outside);
                     }
                 });
                 return None;
@@ -133,8 +133,8 @@ impl<DB: SqlDatabase> Committer<DB> {
         if Class::of::<DB>(&error) != Class::Conflict {
             self.queue.with(|state| {
                 if let Some(&id) = state.waiting.first() {
-                    state.call(id).mode = Mode::Alone;
-                    state.move_to(id, Stage::Outside);
+                    state.call(id).mode = RunMode::Alone;
+                    state.move_to(id, CallStage::Outside);
                 }
             });
         }
@@ -143,7 +143,7 @@ impl<DB: SqlDatabase> Committer<DB> {
 
     /// Returns when the batch has closed, with the transaction unless a body still has it.
     async fn run_bodies(&mut self, link: Link<DB>) -> Option<Box<Shared<DB>>> {
-        let batch = Batch {
+        let batch = OpenBatch {
             shared: Some(Box::new(Shared::new(link, self.expects_failures))),
             running: None,
             since: None,
@@ -179,35 +179,35 @@ impl<DB: SqlDatabase> Committer<DB> {
         batch.shared
     }
 
-    async fn end(&mut self, shared: Option<Box<Shared<DB>>>) -> Outcome {
+    async fn end(&mut self, shared: Option<Box<Shared<DB>>>) -> BatchOutcome {
         let Some(shared) = shared else {
             self.expects_failures = true;
-            return Outcome::Spoiled;
+            return BatchOutcome::Spoiled;
         };
         match timeout(LONGEST_STEP, self.send_writes(shared)).await {
             Ok(Ok(link)) => self.commit(link).await,
             Ok(Err(outcome)) => outcome,
-            Err(_) => Outcome::Refused(Vec::new()),
+            Err(_) => BatchOutcome::Refused(Vec::new()),
         }
     }
 
     /// Gives a transaction that is ready to commit, or else rolls it back.
-    async fn send_writes(&mut self, mut shared: Box<Shared<DB>>) -> Result<Link<DB>, Outcome> {
+    async fn send_writes(&mut self, mut shared: Box<Shared<DB>>) -> Result<Link<DB>, BatchOutcome> {
         let is_sound =
             shared.undo_body().await.is_ok() && shared.send_earlier_writes().await.is_ok();
         // A body that failed may not have run again yet.
         self.expects_failures = shared.saw_failure || (self.expects_failures && !is_sound);
         let outcome = match shared.refusal {
-            Some(Refusal::Duplicate) if self.members.len() > 1 && !shared.link.ran_own_sql => {
-                Outcome::Refused(self.find_duplicates(&mut shared).await.unwrap_or_default())
+            Some(WriteRefusal::Duplicate) if self.members.len() > 1 && !shared.link.ran_own_sql => {
+                BatchOutcome::Refused(self.find_duplicates(&mut shared).await.unwrap_or_default())
             }
-            Some(_) => Outcome::Refused(Vec::new()),
-            None if !is_sound || self.members.is_empty() => Outcome::Spoiled,
+            Some(_) => BatchOutcome::Refused(Vec::new()),
+            None if !is_sound || self.members.is_empty() => BatchOutcome::Spoiled,
             // Halving also makes the next cancellation less likely to hit the batch.
-            None if self.has_cancelled_writer() => Outcome::Refused(Vec::new()),
+            None if self.has_cancelled_writer() => BatchOutcome::Refused(Vec::new()),
             None => return Ok(shared.link),
         };
-        shared.link.abandon().await.map_err(Outcome::Unknown)?;
+        shared.link.abandon().await.map_err(BatchOutcome::Unknown)?;
         Err(outcome)
     }
 
@@ -223,36 +223,38 @@ impl<DB: SqlDatabase> Committer<DB> {
     fn has_cancelled_writer(&mut self) -> bool {
         self.queue.with(|state| {
             let mut stages = self.members.iter().map(|&id| state.call(id).stage);
-            stages.any(|stage| stage == Stage::Cancelled { has_effects: true })
+            stages.any(|stage| stage == CallStage::Cancelled { has_effects: true })
         })
     }
 
-    async fn commit(&mut self, link: Link<DB>) -> Outcome {
+    async fn commit(&mut self, link: Link<DB>) -> BatchOutcome {
         self.has_sent_commit = true;
         let answer = commit(link, 0, Hooks::default()).await;
         self.has_sent_commit = false;
         match answer {
-            Ok(_) => Outcome::Committed,
-            Err(Abort::Final(UpdateError::CommitUnknown { reason })) => Outcome::Unknown(reason),
-            Err(abort) if self.members.len() == 1 => Outcome::Failed(abort),
-            Err(_) => Outcome::Refused(Vec::new()),
+            Ok(_) => BatchOutcome::Committed,
+            Err(Abort::Final(UpdateError::CommitUnknown { reason })) => {
+                BatchOutcome::Unknown(reason)
+            }
+            Err(abort) if self.members.len() == 1 => BatchOutcome::Failed(abort),
+            Err(_) => BatchOutcome::Refused(Vec::new()),
         }
     }
 
-    fn give_verdicts(&mut self, mut outcome: Outcome) {
+    fn give_verdicts(&mut self, mut outcome: BatchOutcome) {
         let members = mem::take(&mut self.members);
         match (&mut outcome, members.as_slice()) {
-            (Outcome::Refused(guilty), [only]) => {
+            (BatchOutcome::Refused(guilty), [only]) => {
                 *guilty = vec![*only];
                 self.search = None;
             }
-            (Outcome::Refused(guilty), [.., last]) if guilty.is_empty() => {
+            (BatchOutcome::Refused(guilty), [.., last]) if guilty.is_empty() => {
                 self.search = Some(Search {
                     most_calls: members.len().div_ceil(2),
                     last_suspect: *last,
                 });
             }
-            (Outcome::Failed(_), _) => self.search = None,
+            (BatchOutcome::Failed(_), _) => self.search = None,
             _ => {}
         }
         let _unneeded: Vec<_> = self.queue.with(|state| {
@@ -266,36 +268,36 @@ impl<DB: SqlDatabase> Committer<DB> {
 
 /// Returns what must be dropped outside the queue's mutex.
 fn give_verdict<DB: SqlDatabase>(
-    state: &mut State<DB>,
+    state: &mut QueueState<DB>,
     id: CallId,
-    outcome: &mut Outcome,
+    outcome: &mut BatchOutcome,
 ) -> Option<Box<dyn Send>> {
     let call = state.call(id);
     let mut hooks = Some(mem::take(&mut call.hooks));
     let repeat = || Abort::Repeat("its batch was rolled back".to_owned());
     let (verdict, stage) = match outcome {
-        Outcome::Committed => (
+        BatchOutcome::Committed => (
             Ok(hooks.take().unwrap_or_default().committed()),
-            Stage::Outside,
+            CallStage::Outside,
         ),
-        Outcome::Unknown(reason) => {
+        BatchOutcome::Unknown(reason) => {
             let reason = reason.clone();
             (
                 Err(Abort::Final(UpdateError::CommitUnknown { reason })),
-                Stage::Outside,
+                CallStage::Outside,
             )
         }
-        Outcome::Failed(abort) => (Err(mem::replace(abort, repeat())), Stage::Outside),
-        Outcome::Spoiled => (Err(repeat()), Stage::Waiting),
-        Outcome::Refused(guilty) => {
+        BatchOutcome::Failed(abort) => (Err(mem::replace(abort, repeat())), CallStage::Outside),
+        BatchOutcome::Spoiled => (Err(repeat()), CallStage::Waiting),
+        BatchOutcome::Refused(guilty) => {
             if guilty.contains(&id) {
-                call.mode = call.mode.max(Mode::Direct);
+                call.mode = call.mode.max(RunMode::Direct);
             }
-            (Err(repeat()), Stage::Waiting)
+            (Err(repeat()), CallStage::Waiting)
         }
     };
     call.verdict = Some(verdict);
-    if let Stage::Cancelled { .. } = call.stage {
+    if let CallStage::Cancelled { .. } = call.stage {
         return Some(Box::new((state.calls.remove(&id), hooks)));
     }
     state.move_to(id, stage);
@@ -327,14 +329,16 @@ impl<DB: SqlDatabase> Drop for Committer<DB> {
         }
         drop(self.take_batch());
         self.give_verdicts(match self.has_sent_commit {
-            true => Outcome::Unknown("the runtime shut down before the answer came".to_owned()),
+            true => {
+                BatchOutcome::Unknown("the runtime shut down before the answer came".to_owned())
+            }
             // After a panic in a field's encoder, this lets the guilty call meet it in its own task.
-            false => Outcome::Refused(self.members.clone()),
+            false => BatchOutcome::Refused(self.members.clone()),
         });
         self.queue.with(|state| {
             state.has_committer = false;
             for id in state.waiting.clone() {
-                state.move_to(id, Stage::Waiting);
+                state.move_to(id, CallStage::Waiting);
             }
         });
     }

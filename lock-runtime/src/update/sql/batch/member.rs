@@ -10,7 +10,7 @@ use sqlx::Pool;
 use tokio::time::timeout;
 
 use super::committer;
-use super::queue::{BatchQueue, CallId, Mode, Stage, State};
+use super::queue::{BatchQueue, CallId, CallStage, QueueState, RunMode};
 use super::shared::{Sent, Shared};
 use crate::update::attempt::Abort;
 use crate::update::hooks::{DueHooks, Hooks};
@@ -24,23 +24,23 @@ pub struct Member<DB: SqlDatabase> {
     pub(super) id: CallId,
     /// The transaction, while an operation of this call uses it.
     pub(super) shared: Option<Box<Shared<DB>>>,
-    pub(super) mode: Mode,
+    pub(super) mode: RunMode,
     /// No other body has ended in this batch, so a rollback costs nobody else anything.
     pub(super) is_first: bool,
     /// When the call's `timeout` runs out, unless that is too far off to say.
     pub(super) deadline: Option<Instant>,
-    body: Body,
+    body: BodyState,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Body {
+enum BodyState {
     Absent,
     Running,
     /// It must run again, whatever it returns.
     Stopped,
 }
 
-pub enum Admission {
+pub enum Placement {
     InBatch,
     /// The call needs a transaction of its own, and first a turn in this queue, if one is given.
     Alone {
@@ -58,13 +58,13 @@ impl<DB: SqlDatabase> Member<DB> {
     pub fn new(pool: &Pool<DB>, key: Key, isolation: Isolation) -> Self {
         let queue = BatchQueue::find(pool, key, isolation);
         Self {
-            id: queue.with(State::add_call),
+            id: queue.with(QueueState::add_call),
             queue,
             shared: None,
-            mode: Mode::default(),
+            mode: RunMode::default(),
             is_first: false,
             deadline: None,
-            body: Body::Absent,
+            body: BodyState::Absent,
         }
     }
 
@@ -73,7 +73,7 @@ impl<DB: SqlDatabase> Member<DB> {
     }
 
     /// Waits until this call's body may run.
-    pub async fn wait_for_batch(&mut self, wait: Duration) -> Result<Admission, Abort> {
+    pub async fn wait_for_batch(&mut self, wait: Duration) -> Result<Placement, Abort> {
         self.deadline = Instant::now().checked_add(wait);
         let admission = timeout(wait, poll_fn(|cx| self.poll_admission(cx.waker()))).await;
         admission.unwrap_or_else(|_| {
@@ -83,7 +83,7 @@ impl<DB: SqlDatabase> Member<DB> {
         })
     }
 
-    fn poll_admission(&mut self, waker: &std::task::Waker) -> Poll<Result<Admission, Abort>> {
+    fn poll_admission(&mut self, waker: &std::task::Waker) -> Poll<Result<Placement, Abort>> {
         let mut needs_committer = false;
         let admission = self.queue.with(|state| {
             let call = state.call(self.id);
@@ -93,21 +93,21 @@ impl<DB: SqlDatabase> Member<DB> {
             call.is_stopped = false;
             self.mode = self.mode.max(call.mode);
             match (self.mode, call.stage) {
-                (Mode::Alone, _) => {
-                    return Poll::Ready(Ok(Admission::Alone {
+                (RunMode::Alone, _) => {
+                    return Poll::Ready(Ok(Placement::Alone {
                         turn: Some(self.queue.id.key),
                     }));
                 }
-                (Mode::Slow, _) => return Poll::Ready(Ok(Admission::Alone { turn: None })),
-                (_, Stage::Running) => {
+                (RunMode::Slow, _) => return Poll::Ready(Ok(Placement::Alone { turn: None })),
+                (_, CallStage::Running) => {
                     self.is_first = state
                         .batch_of(self.id)
                         .is_some_and(|batch| batch.members.is_empty());
-                    self.body = Body::Running;
-                    return Poll::Ready(Ok(Admission::InBatch));
+                    self.body = BodyState::Running;
+                    return Poll::Ready(Ok(Placement::InBatch));
                 }
-                (_, Stage::Waiting) => {}
-                _ => state.move_to(self.id, Stage::Waiting),
+                (_, CallStage::Waiting) => {}
+                _ => state.move_to(self.id, CallStage::Waiting),
             }
             state.call(self.id).waker = Some(waker.clone());
             needs_committer = !mem::replace(&mut state.has_committer, true);
@@ -127,14 +127,14 @@ impl<DB: SqlDatabase> Member<DB> {
                 .with(|state| state.batch_of(self.id)?.shared.take());
         }
         match &self.shared {
-            None => self.mark_stopped(Mode::Slow),
+            None => self.mark_stopped(RunMode::Slow),
             // If the body dropped a statement halfway, only a transaction of its own can cope.
             Some(shared) if !shared.is_in_step() && shared.refusal.is_none() => {
-                self.mark_stopped(Mode::Alone)
+                self.mark_stopped(RunMode::Alone)
             }
             Some(_) => {}
         }
-        self.body == Body::Running
+        self.body == BodyState::Running
     }
 
     /// If the call was evicted meanwhile, the batch has been given up, and this rolls it back.
@@ -161,28 +161,28 @@ impl<DB: SqlDatabase> Member<DB> {
     }
 
     /// Makes the body run again, in `mode` unless it has come further already.
-    pub(super) fn mark_stopped(&mut self, mode: Mode) {
-        (self.mode, self.body) = (self.mode.max(mode), Body::Stopped);
+    pub(super) fn mark_stopped(&mut self, mode: RunMode) {
+        (self.mode, self.body) = (self.mode.max(mode), BodyState::Stopped);
         self.queue
             .with(|state| state.call(self.id).is_stopped = true);
     }
 
     /// Parks the body until the watchdog drops it. An error would reach the body's own handling,
     /// though nothing is wrong with the call.
-    pub(super) async fn stop<Never>(&mut self, mode: Mode) -> Never {
+    pub(super) async fn stop<Never>(&mut self, mode: RunMode) -> Never {
         self.mark_stopped(mode);
         pending().await
     }
 
     /// How the body must run again after the database has refused deferred writes.
-    pub(super) fn mode_after_refusal(&self) -> Mode {
+    pub(super) fn mode_after_refusal(&self) -> RunMode {
         match self
             .shared
             .as_ref()
             .is_some_and(|shared| shared.refusal.is_some())
         {
-            true => Mode::Deferring,
-            false => Mode::Direct,
+            true => RunMode::Deferring,
+            false => RunMode::Direct,
         }
     }
 
@@ -199,7 +199,7 @@ impl<DB: SqlDatabase> Member<DB> {
 
     /// Undoes the body. Its outcome may rest on other bodies' writes, so this waits for their commit.
     pub async fn withdraw(&mut self) -> Result<Withdrawal<DB>, Abort> {
-        if self.body == Body::Absent {
+        if self.body == BodyState::Absent {
             return Ok(Withdrawal::Done);
         }
         if self.borrow() {
@@ -211,19 +211,19 @@ impl<DB: SqlDatabase> Member<DB> {
         let had_savepoint = shared.sent == Sent::AfterSavepoint;
         let is_undone = shared.undo_body().await.is_ok();
         match (is_undone, self.body) {
-            (true, Body::Running) => {
+            (true, BodyState::Running) => {
                 return self
                     .join(false, Hooks::default())
                     .await
                     .map(|_| Withdrawal::Done);
             }
-            (false, Body::Running) if self.is_first && shared.is_in_step() => {
+            (false, BodyState::Running) if self.is_first && shared.is_in_step() => {
                 let link = self.shared.take().map(|shared| shared.link);
-                self.end_body(Stage::Outside);
+                self.end_body(CallStage::Outside);
                 return Ok(link.map_or(Withdrawal::Done, Withdrawal::RollBack));
             }
             // Even a savepoint did not contain it, so it would ruin the next batch too.
-            (false, _) if had_savepoint => self.mode = self.mode.max(Mode::Alone),
+            (false, _) if had_savepoint => self.mode = self.mode.max(RunMode::Alone),
             _ => {}
         }
         Err(self.leave())
@@ -253,16 +253,16 @@ impl<DB: SqlDatabase> Member<DB> {
             batch.shared = self.shared.take();
             batch.members.push(self.id);
             let call = state.call(self.id);
-            (call.stage, call.mode) = (Stage::Ended { has_effects }, self.mode);
+            (call.stage, call.mode) = (CallStage::Ended { has_effects }, self.mode);
             mem::swap(&mut call.hooks, &mut hooks);
             state.run_next();
             true
         });
         if !has_joined {
-            self.mode = Mode::Slow;
+            self.mode = RunMode::Slow;
             return Err(self.leave());
         }
-        self.body = Body::Absent;
+        self.body = BodyState::Absent;
         poll_fn(|cx| {
             self.queue.with(|state| {
                 let call = state.call(self.id);
@@ -279,16 +279,16 @@ impl<DB: SqlDatabase> Member<DB> {
     /// Closes the batch without this call, which keeps its place for the next one.
     fn leave(&mut self) -> Abort {
         self.give_back();
-        self.end_body(if self.mode < Mode::Alone {
-            Stage::Waiting
+        self.end_body(if self.mode < RunMode::Alone {
+            CallStage::Waiting
         } else {
-            Stage::Outside
+            CallStage::Outside
         });
         repeat()
     }
 
-    fn end_body(&mut self, next: Stage) {
-        self.body = Body::Absent;
+    fn end_body(&mut self, next: CallStage) {
+        self.body = BodyState::Absent;
         self.queue.with(|state| {
             if state.batch_of(self.id).is_some() {
                 state.close();
@@ -309,11 +309,11 @@ impl<DB: SqlDatabase> Drop for Member<DB> {
         self.give_back();
         let _call = self.queue.with(|state| {
             match state.call(self.id).stage {
-                Stage::Ended { has_effects } => {
-                    state.call(self.id).stage = Stage::Cancelled { has_effects };
+                CallStage::Ended { has_effects } => {
+                    state.call(self.id).stage = CallStage::Cancelled { has_effects };
                     return None;
                 }
-                Stage::Running => state.close(),
+                CallStage::Running => state.close(),
                 _ => drop(state.waiting.remove(&self.id)),
             }
             state.calls.remove(&self.id)

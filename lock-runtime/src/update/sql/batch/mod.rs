@@ -22,6 +22,6 @@ mod shared;
 mod watchdog;
 mod writes;
 
-pub(super) use self::member::{Admission, Member, Withdrawal};
+pub(super) use self::member::{Member, Placement, Withdrawal};
 pub(super) use self::rows::Entered;
 pub use self::watchdog::Watchdog;

@@ -19,7 +19,7 @@ use crate::update::hooks::{DueHooks, Hooks};
 use crate::update::queue::Key;
 use crate::update::request::Isolation;
 use crate::update::sql::SqlDatabase;
-use crate::update::sql::database::Options;
+use crate::update::sql::database::ConnectOptionsOf;
 use crate::update::sql::pool::PoolId;
 
 pub(super) const MOST_CALLS: usize = 512;
@@ -45,14 +45,14 @@ pub(super) struct BatchQueue<DB: SqlDatabase> {
     pub id: QueueId,
     pub pool: Pool<DB>,
     /// Keeps the [`PoolId`] from being reused.
-    _options: Arc<Options<DB>>,
-    state: Mutex<State<DB>>,
+    _options: Arc<ConnectOptionsOf<DB>>,
+    state: Mutex<QueueState<DB>>,
 }
 
-pub(super) struct State<DB: SqlDatabase> {
-    pub calls: HashMap<CallId, Call>,
+pub(super) struct QueueState<DB: SqlDatabase> {
+    pub calls: HashMap<CallId, QueuedCall>,
     pub waiting: BTreeSet<CallId>,
-    pub batch: Option<Batch<DB>>,
+    pub batch: Option<OpenBatch<DB>>,
     pub has_committer: bool,
     /// Woken when the batch closes.
     pub committer: Option<Waker>,
@@ -60,7 +60,7 @@ pub(super) struct State<DB: SqlDatabase> {
     to_wake: SmallVec<[Waker; 2]>,
 }
 
-pub(super) struct Batch<DB: SqlDatabase> {
+pub(super) struct OpenBatch<DB: SqlDatabase> {
     /// `None` while the running body has it, and for good if that body has kept it.
     pub shared: Option<Box<Shared<DB>>>,
     /// `None` once the batch has closed.
@@ -74,9 +74,9 @@ pub(super) struct Batch<DB: SqlDatabase> {
 }
 
 #[derive(Default)]
-pub(super) struct Call {
-    pub stage: Stage,
-    pub mode: Mode,
+pub(super) struct QueuedCall {
+    pub stage: CallStage,
+    pub mode: RunMode,
     pub waker: Option<Waker>,
     /// Set for a call that was `Ended` or `Waiting`, which takes it before it does anything else.
     pub verdict: Option<Result<DueHooks, Abort>>,
@@ -86,7 +86,7 @@ pub(super) struct Call {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(super) enum CallStage {
     /// Neither queued nor in a batch. A running call that finds itself here has been evicted.
     #[default]
     Outside,
@@ -104,7 +104,7 @@ pub(super) enum Stage {
 
 /// How a call's body runs. A call only ever moves down this list.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Mode {
+pub(super) enum RunMode {
     #[default]
     Deferring,
     /// In a batch, but each write is sent at once, so that the body sees the database's own answer.
@@ -131,7 +131,7 @@ impl<DB: SqlDatabase> BatchQueue<DB> {
             id,
             pool: pool.clone(),
             _options: options,
-            state: Mutex::new(State {
+            state: Mutex::new(QueueState {
                 calls: HashMap::new(),
                 waiting: BTreeSet::new(),
                 batch: None,
@@ -146,7 +146,7 @@ impl<DB: SqlDatabase> BatchQueue<DB> {
     }
 
     /// `change` must return what it removes, if dropping that can run the application's code.
-    pub fn with<T>(&self, change: impl FnOnce(&mut State<DB>) -> T) -> T {
+    pub fn with<T>(&self, change: impl FnOnce(&mut QueueState<DB>) -> T) -> T {
         let mut state = self.state.lock();
         let outcome = change(&mut state);
         let to_wake = std::mem::take(&mut state.to_wake);
@@ -169,34 +169,34 @@ impl<DB: SqlDatabase> Drop for BatchQueue<DB> {
     }
 }
 
-impl<DB: SqlDatabase> State<DB> {
+impl<DB: SqlDatabase> QueueState<DB> {
     pub fn add_call(&mut self) -> CallId {
         self.next_id += 1;
-        self.calls.insert(self.next_id, Call::default());
+        self.calls.insert(self.next_id, QueuedCall::default());
         self.next_id
     }
 
-    pub fn call(&mut self, id: CallId) -> &mut Call {
+    pub fn call(&mut self, id: CallId) -> &mut QueuedCall {
         self.calls
             .get_mut(&id)
             .expect("a call stays until its caller and its batch are done")
     }
 
     /// Moves a call to a stage, and wakes it.
-    pub fn move_to(&mut self, id: CallId, stage: Stage) {
+    pub fn move_to(&mut self, id: CallId, stage: CallStage) {
         let call = self.call(id);
         let was = std::mem::replace(&mut call.stage, stage);
         let waker = call.waker.take();
         self.to_wake.extend(waker);
-        if stage == Stage::Waiting {
+        if stage == CallStage::Waiting {
             self.waiting.insert(id);
-        } else if was == Stage::Waiting {
+        } else if was == CallStage::Waiting {
             self.waiting.remove(&id);
         }
     }
 
     /// The batch, if this call's body is the one that runs in it.
-    pub fn batch_of(&mut self, id: CallId) -> Option<&mut Batch<DB>> {
+    pub fn batch_of(&mut self, id: CallId) -> Option<&mut OpenBatch<DB>> {
         self.batch
             .as_mut()
             .filter(|batch| batch.running == Some(id))
@@ -220,7 +220,7 @@ impl<DB: SqlDatabase> State<DB> {
         match self.waiting.first() {
             Some(&next) if has_room => {
                 (batch.running, batch.since) = (Some(next), Some(now));
-                self.move_to(next, Stage::Running);
+                self.move_to(next, CallStage::Running);
             }
             _ => self.close(),
         }
@@ -229,8 +229,8 @@ impl<DB: SqlDatabase> State<DB> {
     /// Lets no more bodies run, and evicts the one that does. The committer takes over.
     pub fn close(&mut self) {
         let running = self.batch.as_mut().and_then(|batch| batch.running.take());
-        if let Some(id) = running.filter(|&id| self.call(id).stage == Stage::Running) {
-            self.move_to(id, Stage::Outside);
+        if let Some(id) = running.filter(|&id| self.call(id).stage == CallStage::Running) {
+            self.move_to(id, CallStage::Outside);
         }
         self.to_wake.extend(self.committer.take());
     }

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use super::queue::Mode;
+use super::queue::RunMode;
 use super::shared::Shared;
 use super::writes::{self, Write};
 use super::{Member, watchdog};
@@ -47,7 +47,7 @@ impl<DB: SqlDatabase> Attempt<DB> {
         if let Some(member) = &mut tx.session.member
             && !member.borrow()
         {
-            return member.stop(Mode::Deferring).await;
+            return member.stop(RunMode::Deferring).await;
         }
         tx
     }
@@ -55,14 +55,14 @@ impl<DB: SqlDatabase> Attempt<DB> {
     /// In a batch, this never completes, and the body runs again in a transaction of its own.
     pub(in crate::update::sql) async fn leave_batch(&mut self) {
         if let Some(member) = &mut self.session.member {
-            member.stop(Mode::Alone).await
+            member.stop(RunMode::Alone).await
         }
     }
 
     /// [`leave_batch`](Self::leave_batch), for a method that cannot await.
     pub(in crate::update::sql) fn leave_batch_at_once(&mut self) {
         if let Some(member) = &mut self.session.member {
-            member.mark_stopped(Mode::Alone);
+            member.mark_stopped(RunMode::Alone);
             watchdog::unwind();
         }
     }
@@ -72,7 +72,7 @@ impl<DB: SqlDatabase> Attempt<DB> {
         let Some(member) = self.working_member() else {
             return;
         };
-        let (is_first, is_direct) = (member.is_first, member.mode == Mode::Direct);
+        let (is_first, is_direct) = (member.is_first, member.mode == RunMode::Direct);
         let shared = member.shared();
         let caught_up = match effect {
             Effect::Transaction => return self.leave_batch().await,
@@ -190,7 +190,11 @@ impl<DB: SqlDatabase> Attempt<DB> {
         let found = self.find(read, id).await?;
         if found.is_none() && self.find::<T>(Read::Plain, id).await?.is_some() {
             // If a rival does not hold it, a row security policy lets the call read but not lock it.
-            let mode = if waits { Mode::Alone } else { Mode::Deferring };
+            let mode = if waits {
+                RunMode::Alone
+            } else {
+                RunMode::Deferring
+            };
             if !waits {
                 self.session.locks.lose();
             }
@@ -244,7 +248,7 @@ impl<DB: SqlDatabase> Attempt<DB> {
     async fn deferring_member(&mut self, table: &'static Table) -> Option<&mut Member<DB>> {
         let member = self
             .working_member()
-            .filter(|member| member.mode == Mode::Deferring)?;
+            .filter(|member| member.mode == RunMode::Deferring)?;
         member.use_table(table).await;
         Some(member)
     }

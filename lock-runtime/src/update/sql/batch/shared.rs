@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 
-use super::writes::{self, Refusal, Write};
+use super::writes::{self, Write, WriteRefusal};
 use crate::update::sql::history::RowName;
 use crate::update::sql::link::{Health, Link};
 use crate::update::sql::{Snapshot, SqlDatabase, Table};
@@ -29,7 +29,7 @@ pub(super) struct Shared<DB: SqlDatabase> {
     pub first_own_write: usize,
     pub sent: Sent,
     /// The database has refused writes of bodies that had ended, so the batch cannot commit.
-    pub refusal: Option<Refusal>,
+    pub refusal: Option<WriteRefusal>,
     /// Bodies have lately failed after sending statements, so each gets a savepoint.
     pub expects_failures: bool,
     /// A body of this batch has failed after sending statements.
@@ -94,7 +94,7 @@ impl<DB: SqlDatabase> Shared<DB> {
     }
 
     /// Sends the deferred writes of the bodies that have ended.
-    pub async fn send_earlier_writes(&mut self) -> Result<(), Refusal> {
+    pub async fn send_earlier_writes(&mut self) -> Result<(), WriteRefusal> {
         let earlier = ..self.first_own_write;
         let sent = writes::send(&mut self.link, &self.writes[earlier]).await;
         sent.inspect_err(|refusal| self.refusal = Some(*refusal))?;
@@ -104,7 +104,7 @@ impl<DB: SqlDatabase> Shared<DB> {
     }
 
     /// Gets ready for the running body's first statement that may write.
-    pub async fn start_sending(&mut self, with_savepoint: bool) -> Result<(), Refusal> {
+    pub async fn start_sending(&mut self, with_savepoint: bool) -> Result<(), WriteRefusal> {
         if self.sent != Sent::Nothing {
             return Ok(());
         }
@@ -114,14 +114,14 @@ impl<DB: SqlDatabase> Shared<DB> {
         }
         self.send_earlier_writes().await?;
         let set = self.link.execute("SAVEPOINT lock_body").await;
-        set.map_err(|_| *self.refusal.insert(Refusal::Other))?;
+        set.map_err(|_| *self.refusal.insert(WriteRefusal::Other))?;
         self.savepoints += 1;
         self.sent = Sent::AfterSavepoint;
         Ok(())
     }
 
     /// Sends every deferred write, the running body's too.
-    pub async fn send_all_writes(&mut self, with_savepoint: bool) -> Result<(), Refusal> {
+    pub async fn send_all_writes(&mut self, with_savepoint: bool) -> Result<(), WriteRefusal> {
         self.send_earlier_writes().await?;
         if self.has_own_writes() {
             self.start_sending(with_savepoint).await?;

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use tokio::time::sleep;
 
-use super::queue::{BatchQueue, CallId, Stage};
+use super::queue::{BatchQueue, CallId, CallStage};
 use crate::update::Attempt;
 use crate::update::sql::SqlDatabase;
 
@@ -70,7 +70,7 @@ impl<DB: SqlDatabase> Watchdog<DB> {
             let (is_stopped, is_evicted) = queue.with(|state| {
                 let call = state.call(id);
                 call.waker = Some(cx.waker().clone());
-                (call.is_stopped, call.stage != Stage::Running)
+                (call.is_stopped, call.stage != CallStage::Running)
             });
             let is_overdue = deadline.filter(|_| is_evicted).is_some_and(|deadline| {
                 let left = deadline.saturating_duration_since(Instant::now());

@@ -30,13 +30,13 @@ pub(super) struct Write<DB: SqlDatabase> {
 
 /// Why deferred writes were not stored. The caller whose fault it is gets the real error later.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Refusal {
+pub(super) enum WriteRefusal {
     Duplicate,
     Other,
 }
 
 /// What one `UPDATE` or `INSERT` does.
-enum Change<'a, DB: SqlDatabase> {
+enum TableChange<'a, DB: SqlDatabase> {
     Update {
         before: &'a dyn Snapshot<DB>,
         last: &'a Write<DB>,
@@ -48,7 +48,7 @@ enum Change<'a, DB: SqlDatabase> {
 pub(super) async fn send<DB: SqlDatabase>(
     link: &mut Link<DB>,
     writes: &[Write<DB>],
-) -> Result<(), Refusal> {
+) -> Result<(), WriteRefusal> {
     let changes = merge(writes, link.facts.capabilities.inserts_rows_together);
     let mut rest = changes.as_slice();
     while !rest.is_empty() {
@@ -73,9 +73,9 @@ pub(super) async fn send<DB: SqlDatabase>(
         match is_complete {
             Ok(true) => {}
             Err(sqlx::Error::Database(error)) if error.is_unique_violation() => {
-                return Err(Refusal::Duplicate);
+                return Err(WriteRefusal::Duplicate);
             }
-            Ok(false) | Err(_) => return Err(Refusal::Other),
+            Ok(false) | Err(_) => return Err(WriteRefusal::Other),
         }
     }
     Ok(())
@@ -91,7 +91,7 @@ pub(super) async fn find_duplicates<DB: SqlDatabase>(
     let mut calls = Vec::new();
     for change in merge(writes, true) {
         let table = change.table();
-        let Change::Insert(inserts) = change else {
+        let TableChange::Insert(inserts) = change else {
             continue;
         };
         if table.has_generated_id() {
@@ -114,7 +114,10 @@ pub(super) async fn find_duplicates<DB: SqlDatabase>(
     Ok(calls)
 }
 
-fn merge<DB: SqlDatabase>(writes: &[Write<DB>], inserts_together: bool) -> Vec<Change<'_, DB>> {
+fn merge<DB: SqlDatabase>(
+    writes: &[Write<DB>],
+    inserts_together: bool,
+) -> Vec<TableChange<'_, DB>> {
     let mut changes = Vec::new();
     let mut updates: HashMap<&RowName, usize> = HashMap::new();
     // For each table, the index of its latest insert, and the bytes in that.
@@ -123,8 +126,8 @@ fn merge<DB: SqlDatabase>(writes: &[Write<DB>], inserts_together: bool) -> Vec<C
         let next = changes.len();
         if let Some(before) = write.replaces.as_deref() {
             match changes.get_mut(*updates.entry(&write.name).or_insert(next)) {
-                Some(Change::Update { last, .. }) => *last = write,
-                _ => changes.push(Change::Update {
+                Some(TableChange::Update { last, .. }) => *last = write,
+                _ => changes.push(TableChange::Update {
                     before,
                     last: write,
                 }),
@@ -135,7 +138,7 @@ fn merge<DB: SqlDatabase>(writes: &[Write<DB>], inserts_together: bool) -> Vec<C
         *bytes += write.bytes;
         let width = write.row.table().inserted().count();
         match changes.get_mut(*index) {
-            Some(Change::Insert(rows))
+            Some(TableChange::Insert(rows))
                 if inserts_together
                     && *bytes <= MOST_BYTES
                     && (1..=MOST_PARAMETERS).contains(&((rows.len() + 1) * width)) =>
@@ -144,7 +147,7 @@ fn merge<DB: SqlDatabase>(writes: &[Write<DB>], inserts_together: bool) -> Vec<C
             }
             _ => {
                 (*index, *bytes) = (next, write.bytes);
-                changes.push(Change::Insert(vec![write]));
+                changes.push(TableChange::Insert(vec![write]));
             }
         }
     }
@@ -152,7 +155,7 @@ fn merge<DB: SqlDatabase>(writes: &[Write<DB>], inserts_together: bool) -> Vec<C
 }
 
 /// How many of these go in the next statement.
-fn fitting_one_statement<DB: SqlDatabase>(changes: &[Change<'_, DB>]) -> usize {
+fn fitting_one_statement<DB: SqlDatabase>(changes: &[TableChange<'_, DB>]) -> usize {
     let (mut parameters, mut bytes) = (0, 0);
     let fitting = changes.iter().take_while(|change| {
         parameters += change.parameters();
@@ -163,7 +166,7 @@ fn fitting_one_statement<DB: SqlDatabase>(changes: &[Change<'_, DB>]) -> usize {
 }
 
 /// One statement for MariaDB, which fails unless each change has matched as many rows as it should.
-fn as_block<DB: SqlDatabase>(changes: &[Change<'_, DB>]) -> Statement<DB> {
+fn as_block<DB: SqlDatabase>(changes: &[TableChange<'_, DB>]) -> Statement<DB> {
     let mut sql = "BEGIN NOT ATOMIC ".to_owned();
     for change in changes {
         let (change, rows) = (change.sql(1), change.rows());
@@ -175,7 +178,7 @@ fn as_block<DB: SqlDatabase>(changes: &[Change<'_, DB>]) -> Statement<DB> {
 
 /// One statement for Postgres, which returns a row only if each change has matched as many rows as
 /// it should.
-fn as_query<DB: SqlDatabase>(changes: &[Change<'_, DB>]) -> Statement<DB> {
+fn as_query<DB: SqlDatabase>(changes: &[TableChange<'_, DB>]) -> Statement<DB> {
     let (mut steps, mut checks, mut first) = (Vec::new(), Vec::new(), 1);
     for (index, change) in changes.iter().enumerate() {
         steps.push(format!(
@@ -196,13 +199,13 @@ fn as_query<DB: SqlDatabase>(changes: &[Change<'_, DB>]) -> Statement<DB> {
     bind_all(sql, changes)
 }
 
-fn bind_all<DB: SqlDatabase>(sql: String, changes: &[Change<'_, DB>]) -> Statement<DB> {
+fn bind_all<DB: SqlDatabase>(sql: String, changes: &[TableChange<'_, DB>]) -> Statement<DB> {
     Statement::of_fields(AssertSqlSafe(sql), |to| {
         changes.iter().try_for_each(|change| change.bind(to))
     })
 }
 
-impl<DB: SqlDatabase> Change<'_, DB> {
+impl<DB: SqlDatabase> TableChange<'_, DB> {
     fn table(&self) -> &'static Table {
         match self {
             Self::Update { before, .. } => before.table(),
