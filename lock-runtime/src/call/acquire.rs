@@ -35,13 +35,13 @@ pub(crate) struct Plan {
 pub(super) struct HeldKeys {
     pub engine: Arc<Engine>,
     pub waiters: Waiters,
-    /// When the engine must next be shown that the caller is still being polled.
+    /// When to show the engine next that the caller is still being polled.
     heartbeat_at: Moment,
 }
 
 impl HeldKeys {
     /// Returns `keys` with leases that were just seen to stand.
-    pub async fn acquire(plan: &Plan, keys: &[CompactString]) -> Result<Self, LockError> {
+    pub async fn acquire(plan: &Plan, keys: &Keys) -> Result<Self, LockError> {
         let (mut intent, mut is_last_try, mut started) = (plan.intent, false, plan.started);
         loop {
             let mut held = Self {
@@ -88,11 +88,7 @@ impl HeldKeys {
         kind.at(waiter.name(), &self.engine.name)
     }
 
-    async fn add_in_order(
-        &mut self,
-        keys: &[CompactString],
-        wanted: Intent,
-    ) -> Result<(), LockError> {
+    async fn add_in_order(&mut self, keys: &Keys, wanted: Intent) -> Result<(), LockError> {
         let mut intent = wanted;
         if intent.terms.policy != RenewalPolicy::Unbounded {
             intent.terms.policy = RenewalPolicy::Provisional;

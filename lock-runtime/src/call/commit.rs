@@ -6,10 +6,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use futures_util::future::select_all;
-
-use super::OnLost;
 use super::frame::{self, Frame};
+use super::{Lease, OnLost};
 use crate::clock::Moment;
 
 /// Keeps the enclosing holds from being released, and sibling calls out, even if their callers are
@@ -51,16 +49,10 @@ impl KeptHolds {
 
     /// Completes when a lease has ended that would have cancelled the body, but for the commit.
     pub async fn lost(&self) {
-        let mut losses = Vec::new();
-        for frame in self.frames.iter().take(self.stacked) {
-            if frame.rules.on_lost == OnLost::Cancel {
-                losses.push(Box::pin(frame.lease.lost()));
-            }
-        }
-        if losses.is_empty() {
-            return std::future::pending().await;
-        }
-        select_all(losses).await;
+        let stacked = self.frames.iter().take(self.stacked);
+        let cancellable = stacked.filter(|frame| frame.rules.on_lost == OnLost::Cancel);
+        let waiters = cancellable.flat_map(|f| f.lease.waiters.clone()).collect();
+        Lease { waiters }.lost().await;
     }
 }
 

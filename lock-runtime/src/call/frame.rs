@@ -11,7 +11,7 @@ use tokio::task;
 
 use super::acquire::HeldKeys;
 use super::reentry::{Borrowed, Gates};
-use super::{Lease, OnLost, Rules};
+use super::{Lease, OnLost, Purpose, Rules};
 use crate::clock::Moment;
 use crate::store::Mode;
 
@@ -41,7 +41,8 @@ thread_local! {
 impl Frame {
     /// Whether the end of the lease ends the call.
     pub fn is_cancellable(&self) -> bool {
-        self.rules.on_lost == OnLost::Cancel && !self.is_committing.load(Relaxed)
+        let may_finish = self.rules.on_lost == OnLost::Finish || self.is_committing.load(Relaxed);
+        self.rules.purpose == Purpose::Guard || !may_finish
     }
 
     /// Keeps others out of the call's keys until then, or until the lease ends.

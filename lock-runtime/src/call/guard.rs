@@ -34,7 +34,7 @@ impl Guard {
     /// [`LockError::Lost`] if the lease ended first, and [`LockError::Backend`] if the store
     /// failed. The release is then retried in the background until the lease has run out.
     pub async fn release(mut self) -> Result<(), LockError> {
-        let held = self.0.lost(|_| false).map_or(Ok(()), Err);
+        let held = self.0.check(|_| false);
         self.0.span.conclude(held.as_ref().err());
         held.and(self.0.end().await)
     }

@@ -19,7 +19,7 @@ pub(super) type Waiters = SmallVec<[Arc<Waiter>; 1]>;
 /// A clone does not keep the lock: it reports the end of the hold, as it would a loss.
 #[derive(Clone)]
 pub struct Lease {
-    /// In key order. They are all granted, and there is at least one.
+    /// In key order. They are all granted, and a body's lease has at least one.
     pub(super) waiters: Waiters,
 }
 
@@ -88,7 +88,9 @@ impl Lease {
         for waiter in &self.waiters {
             watches.push(waiter.watch(passes));
         }
-        watches.next().await;
+        if watches.next().await.is_none() {
+            std::future::pending().await
+        }
     }
 }
 

@@ -143,20 +143,16 @@ impl Call {
         own.release().await
     }
 
-    /// `Lost`, if the body may be cancelled and its lease is over or passes the test.
-    fn check(&self, test: impl Fn(&Status) -> bool) -> Result<(), LockError> {
-        let lost = self.lost(test).filter(|_| self.frame.is_cancellable());
-        lost.map_or(Ok(()), Err)
-    }
-
-    /// The error for the first key whose lease is over, or that passes the test.
-    pub(super) fn lost(&self, test: impl Fn(&Status) -> bool) -> Option<LockError> {
+    /// `Lost`, if the call may be cancelled, and a key's lease is over or passes the test.
+    pub(super) fn check(&self, test: impl Fn(&Status) -> bool) -> Result<(), LockError> {
         let now = Moment::now();
-        let lost = self.lease().waiters.iter().find(|waiter| {
+        for waiter in &self.lease().waiters {
             let mut status = waiter.status();
-            !status.is_held(now) || test(&status)
-        });
-        lost.map(|waiter| self.frame.own.error(ErrorKind::Lost, waiter))
+            if (!status.is_held(now) || test(&status)) && self.frame.is_cancellable() {
+                return Err(self.frame.own.error(ErrorKind::Lost, waiter));
+            }
+        }
+        Ok(())
     }
 }
 

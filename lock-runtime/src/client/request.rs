@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::num::NonZeroU32;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::time::Duration;
 
 use compact_str::format_compact;
@@ -15,6 +15,9 @@ use crate::clock::Moment;
 use crate::engine::{Intent, PICKUP_TIME, block_on};
 use crate::error::LockError;
 use crate::observe::Origin;
+
+/// Boxed, so that it is compiled once, and a held lock keeps no room for its acquire.
+type Start = Pin<Box<dyn Future<Output = Result<Call, LockError>> + Send + Sync>>;
 
 /// A lock with its options, from [`Locks::lock`] or [`Locks::lock_all`].
 ///
@@ -186,8 +189,7 @@ impl LockRequest {
         }))
     }
 
-    /// Boxed, so that it is compiled once, and a held lock keeps no room for its acquire.
-    fn start(self, purpose: Purpose) -> impl Future<Output = Result<Call, LockError>> {
+    fn start(self, purpose: Purpose) -> Start {
         Box::pin(async move {
             // A loop of calls that never have to wait would otherwise starve its runtime.
             tokio::task::coop::consume_budget().await;
@@ -228,7 +230,7 @@ impl LockRequest {
 }
 
 async fn run<F: Future>(
-    start: impl Future<Output = Result<Call, LockError>>,
+    start: Start,
     make: impl FnOnce(&Lease) -> F,
 ) -> Result<F::Output, LockError> {
     let mut call = start.await?;

@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use super::Locks;
 use crate::clock::Moment;
-use crate::engine::{Event, State, Waiter, block_on};
+use crate::engine::{Engine, Event, Waiter, block_on};
 use crate::store::STORE_TIMEOUT;
 
 const LOOK_EVERY: Duration = Duration::from_millis(2);
@@ -30,16 +30,16 @@ impl Locks {
         self.engines().for_each(|e| e.handle(Event::Close));
         let (locks, grace_ends) = (self.clone(), Moment::now() + grace);
         let shutdown = async move {
-            while Moment::now() < grace_ends && locks.is_active(|_| true) {
+            while Moment::now() < grace_ends && locks.unfinished(|_| true).is_some() {
                 sleep(LOOK_EVERY).await;
             }
             locks.engines().for_each(|e| e.handle(Event::Stop));
             // The last release starts now, or when the last lock delay is over.
             let mut last_release = Moment::now();
-            let is_stoppable = |holder: &Waiter| holder.intent.is_stoppable;
-            while Moment::now() < last_release + STORE_TIMEOUT && locks.is_active(is_stoppable) {
-                let delays = locks.engines().map(|e| e.read(State::last_delayed_release));
-                last_release = delays.flatten().fold(last_release, Moment::max);
+            while let Some(last_delay) = locks.unfinished(|holder| holder.intent.is_stoppable)
+                && Moment::now() < last_release.max(last_delay) + STORE_TIMEOUT
+            {
+                last_release = last_release.max(last_delay);
                 sleep(LOOK_EVERY).await;
             }
         };
@@ -56,8 +56,8 @@ impl Locks {
         block_on(self.shutdown_within(grace));
     }
 
-    /// Whether an awaited holder, a lock delay or a release has yet to end.
-    fn is_active(&self, is_awaited: fn(&Waiter) -> bool) -> bool {
-        (self.engines()).any(|engine| engine.read(|state| state.is_active(is_awaited)))
+    fn unfinished(&self, is_awaited: fn(&Waiter) -> bool) -> Option<Moment> {
+        let of_engine = |engine: &Engine| engine.read(|state| state.unfinished(is_awaited));
+        self.engines().filter_map(of_engine).max()
     }
 }

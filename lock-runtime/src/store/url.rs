@@ -4,10 +4,14 @@
 //! list, and its errors quote nothing that could be part of a password.
 
 use std::str::FromStr;
+use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 
 use super::StoreError;
+use crate::duration::parse_duration;
+
+pub(super) const LONGEST_RECOVERY_PAUSE: Duration = Duration::from_hours(1);
 
 /// `scheme://[user[:password]@]host[:port][,host[:port]...][/path][?name=value&...]`, decoded.
 /// It has no `Debug`, because it holds the password.
@@ -123,6 +127,20 @@ impl StoreUrl {
         value
             .map(|value| parse(&value).ok_or_else(invalid))
             .transpose()
+    }
+
+    /// Removes `recovery_pause`: how long nothing is granted after the store has lost data.
+    #[allow(dead_code, reason = "which stores are built depends on the features")]
+    pub fn take_recovery_pause(&mut self) -> Result<Duration, StoreError> {
+        // As long as the default lease.
+        const DEFAULT: Duration = Duration::from_secs(30);
+        let allowed = Duration::from_secs(1)..=LONGEST_RECOVERY_PAUSE;
+        let parse = |text: &str| {
+            let pause = parse_duration(text).ok();
+            pause.filter(|pause| pause.is_zero() || allowed.contains(pause))
+        };
+        let pause = self.take_parsed("recovery_pause", "from 1s to 1h, or 0s for none", parse)?;
+        Ok(pause.unwrap_or(DEFAULT))
     }
 
     /// Refuses any parameter that was not taken. A store calls this before it connects.

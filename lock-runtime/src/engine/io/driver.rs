@@ -111,7 +111,7 @@ impl Engine {
     /// Runs until nobody else has the engine, and the last release is over.
     async fn drive(self: &Arc<Self>, mut signals: UnboundedReceiver<Signal>) {
         let mut batcher = Batcher::new(Arc::clone(&self.store));
-        let (mut requests, mut alarm) = (Vec::new(), Moment::PAST);
+        let mut alarm = Moment::PAST;
         let mut sleep = pin!(tokio::time::sleep(Duration::ZERO));
         while Arc::strong_count(self) > 1 || !self.read(State::is_empty) {
             tokio::select! {
@@ -130,9 +130,8 @@ impl Engine {
             if self.read(State::due) <= now {
                 self.handle(Event::Tick);
             }
-            mem::swap(&mut requests, &mut *self.outbox.lock());
-            batcher.extend(requests.drain(..));
-            requests.shrink_to(1024);
+            let requests = mem::take(&mut *self.outbox.lock());
+            batcher.extend(requests);
             let unsent = self.read(|state| batcher.send(now, |request| state.wants(request)));
             if !unsent.is_empty() {
                 self.handle(Event::Unsent(&unsent));

@@ -18,15 +18,15 @@ use super::effects::Context;
 use super::grant::Grant;
 use super::local_queue::LocalQueue;
 use super::pending::{InStore, PendingAcquire, PendingRelease};
-use super::{PICKUP_TIME, Stage, Waiter};
+use super::{PICKUP_TIME, Stage, Timer, Waiter};
 use crate::clock::Moment;
 use crate::error::ErrorKind;
 use crate::store::{Answer, Mode, Operation, Request, STORE_TIMEOUT, StoreError, StoreErrorKind};
 
+#[derive(Default)]
 pub(super) struct KeyState {
-    pub key: Arc<str>,
-    /// Its place among the state's timers.
-    pub timer: Moment,
+    /// Its place among the state's timers, if it has one.
+    pub timer: Option<Timer>,
     pub queue: LocalQueue,
     acquire: Option<Box<PendingAcquire>>,
     grants: SmallVec<[Grant; 1]>,
@@ -34,36 +34,22 @@ pub(super) struct KeyState {
 }
 
 impl KeyState {
-    pub fn new(key: Arc<str>) -> Self {
-        Self {
-            key,
-            timer: Moment::NEVER,
-            queue: LocalQueue::default(),
-            acquire: None,
-            grants: SmallVec::new(),
-            releases: SmallVec::new(),
-        }
-    }
-
     pub fn is_empty(&self) -> bool {
         let is_pending = self.acquire.is_some() || !self.releases.is_empty();
-        !is_pending && self.queue.is_empty() && self.grants.is_empty()
+        !is_pending && self.queue.first().is_none() && self.grants.is_empty()
     }
 
-    pub fn is_active(&self, is_awaited: fn(&Waiter) -> bool) -> bool {
+    pub fn unfinished(&self, is_awaited: fn(&Waiter) -> bool) -> Option<Moment> {
         let mut holders = self.grants.iter().flat_map(|grant| &grant.holders);
-        self.acquire.is_some()
-            || self.last_delayed_release().is_some()
+        let is_active = self.acquire.is_some()
             || self.releases.iter().any(PendingRelease::is_expected_soon)
-            || holders.any(|holder| is_awaited(holder))
-    }
-
-    pub fn last_delayed_release(&self) -> Option<Moment> {
-        self.grants.iter().filter_map(Grant::delayed_release).max()
+            || holders.any(|holder| is_awaited(holder));
+        let delays = self.grants.iter().filter_map(Grant::delayed_release);
+        delays.max().or(is_active.then_some(Moment::PAST))
     }
 
     pub fn enter(&mut self, waiter: &Arc<Waiter>, cx: &mut Context) {
-        if self.queue.is_empty() {
+        if self.queue.first().is_none() {
             // A `Busy` that an earlier caller got may be out of date, so the new one asks afresh.
             self.ask_again();
         } else if waiter.intent.wait_until <= cx.now
@@ -150,7 +136,7 @@ impl KeyState {
                 .any(|r| r.owner == request.owner && !mem::replace(&mut r.was_resent, true)),
         };
         if resends {
-            cx.send(&self.key, request.owner, request.operation);
+            cx.send(&request.key, request.owner, request.operation);
         }
     }
 
@@ -173,8 +159,8 @@ impl KeyState {
     }
 
     /// Does all that is due, and returns when something next will be.
-    pub fn advance(&mut self, cx: &mut Context) -> Moment {
-        self.advance_grants(cx);
+    pub fn advance(&mut self, key: &Arc<str>, cx: &mut Context) -> Moment {
+        self.advance_grants(key, cx);
         // This comes first: once the next acquire is sent, the last answer refuses nobody.
         self.refuse_overdue(cx);
         self.withdraw_unsuitable(cx);
@@ -183,7 +169,7 @@ impl KeyState {
             due => due,
         };
         for release in &mut self.releases {
-            due = due.min(release.advance(&self.key, cx));
+            due = due.min(release.advance(key, cx));
         }
         if let Some(first) = self.queue.first() {
             let terms = first.intent.terms;
@@ -247,10 +233,10 @@ impl KeyState {
         }
     }
 
-    fn advance_grants(&mut self, cx: &mut Context) {
+    fn advance_grants(&mut self, key: &Arc<str>, cx: &mut Context) {
         let mut late = Vec::new();
         for grant in &mut self.grants {
-            grant.advance(&self.key, cx);
+            grant.advance(key, cx);
             late.extend(grant.take_back(cx.now));
         }
         for holder in &late {

@@ -25,10 +25,6 @@ impl LocalQueue {
         self.waiters.front().map(|waiter| &**waiter)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.waiters.is_empty()
-    }
-
     pub fn due(&self) -> Moment {
         self.first().map_or(Moment::NEVER, |_| self.due)
     }

@@ -13,7 +13,7 @@ mod simulation;
 mod terms;
 mod waiter;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 
@@ -33,6 +33,9 @@ use crate::store::{Answer, ClientId, Operation, Request, Signal, StoreError};
 const TIMERS_PER_TICK: usize = 512;
 /// Room for so few keys is not worth giving back.
 const FEW_KEYS: usize = 1024;
+
+/// When it fires, and a serial number that tells it from others.
+type Timer = (Moment, u64);
 
 pub(crate) enum Event<'a> {
     /// Callers ask for their keys. Each must `Leave` later, whatever its outcome.
@@ -61,7 +64,7 @@ pub(crate) enum Event<'a> {
 pub(crate) struct State {
     keys: HashMap<Arc<str>, Box<KeyState>>,
     /// One for each key, no later than the key is due. An early one only costs a look.
-    timers: BTreeSet<(Moment, Arc<str>)>,
+    timers: BTreeMap<Timer, Arc<str>>,
     admission: Admission,
     cx: Context,
 }
@@ -79,7 +82,7 @@ impl State {
     pub fn new(client: ClientId, random: Rng) -> Self {
         Self {
             keys: HashMap::new(),
-            timers: BTreeSet::new(),
+            timers: BTreeMap::new(),
             admission: Admission::All,
             cx: Context::new(client, random),
         }
@@ -128,7 +131,7 @@ impl State {
 
     /// When the next [`Event::Tick`] is needed.
     pub fn due(&self) -> Moment {
-        self.timers.first().map_or(Moment::NEVER, |&(due, _)| due)
+        self.timers.keys().next().map_or(Moment::NEVER, |t| t.0)
     }
 
     /// Whether anyone in this process holds or awaits the key.
@@ -141,30 +144,23 @@ impl State {
         let has_waiters = || {
             self.keys
                 .get(&request.key)
-                .is_some_and(|k| !k.queue.is_empty())
+                .is_some_and(|k| k.queue.first().is_some())
         };
         !matches!(request.operation, Operation::Acquire(_)) || has_waiters()
     }
 
-    /// Whether the store is about to be told something, or a holder passes the test.
-    pub fn is_active(&self, is_awaited: fn(&Waiter) -> bool) -> bool {
-        self.keys.values().any(|key| key.is_active(is_awaited))
-    }
-
-    /// When the last lock delay is over, of those that end before their leases.
-    pub fn last_delayed_release(&self) -> Option<Moment> {
-        self.keys
-            .values()
-            .filter_map(|key| key.last_delayed_release())
-            .max()
+    /// `Some` while shutdown has a request, a lock delay or an awaited holder to wait for. The time
+    /// is the end of the last such delay. One that lasts as long as its lease is left to the store.
+    pub fn unfinished(&self, is_awaited: fn(&Waiter) -> bool) -> Option<Moment> {
+        let keys = self.keys.values();
+        keys.filter_map(|key| key.unfinished(is_awaited)).max()
     }
 
     fn enter(&mut self, waiter: &Arc<Waiter>) {
         if let Some(refusal) = self.admission.refusal(waiter) {
             return self.cx.refuse(waiter, refusal);
         }
-        let key = self.keys.entry(Arc::clone(&waiter.key));
-        key.or_insert_with_key(|key| Box::new(KeyState::new(Arc::clone(key))));
+        self.keys.entry(Arc::clone(&waiter.key)).or_default();
         self.update(&waiter.key, |key, cx| key.enter(waiter, cx));
     }
 
@@ -184,7 +180,7 @@ impl State {
             if self.due() <= self.cx.now
                 && let Some((_, key)) = self.timers.pop_first()
             {
-                self.update(&key, |key, _| key.timer = Moment::NEVER);
+                self.update(&key, |key, _| key.timer = None);
             } else {
                 break;
             }
@@ -204,22 +200,23 @@ impl State {
     }
 
     /// Changes a key's state, if it has one, and then does whatever has become due.
-    fn update(&mut self, key: &str, change: impl FnOnce(&mut KeyState, &mut Context)) {
-        let Some(state) = self.keys.get_mut(key) else {
+    fn update(&mut self, name: &str, change: impl FnOnce(&mut KeyState, &mut Context)) {
+        let Some((key, state)) = self.keys.get_key_value_mut(name) else {
             return;
         };
         change(state, &mut self.cx);
-        let due = state.advance(&mut self.cx);
-        if state.is_empty() {
-            self.timers.remove(&(state.timer, Arc::clone(&state.key)));
-            self.keys.remove(key);
+        let (due, is_empty) = (state.advance(key, &mut self.cx), state.is_empty());
+        if let Some(timer) = state.timer.take_if(|timer| is_empty || due < timer.0) {
+            self.timers.remove(&timer);
+        }
+        if is_empty {
+            self.keys.remove(name);
             if self.keys.capacity() > FEW_KEYS.max(8 * self.keys.len()) {
                 self.keys.shrink_to(2 * self.keys.len());
             }
-        } else if due < state.timer {
-            let before = mem::replace(&mut state.timer, due);
-            self.timers.remove(&(before, Arc::clone(&state.key)));
-            self.timers.insert((due, Arc::clone(&state.key)));
+        } else if state.timer.is_none() {
+            let timer = *state.timer.insert((due, self.cx.new_serial()));
+            self.timers.insert(timer, Arc::clone(key));
         }
     }
 }

@@ -51,8 +51,9 @@ pub(super) enum InStore {
 
 impl PendingAcquire {
     pub fn new(terms: Terms, cx: &mut Context) -> Self {
+        let (client, serial) = (cx.client, cx.new_serial());
         Self {
-            owner: cx.new_owner(),
+            owner: Owner { client, serial },
             terms,
             ask_at: Some(cx.now),
             entry: InStore::Nothing,

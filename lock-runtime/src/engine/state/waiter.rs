@@ -4,7 +4,7 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::time::Duration;
 
-use compact_str::CompactStringExt;
+use compact_str::CompactString;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
@@ -77,7 +77,7 @@ impl RefUnwindSafe for Waiter {}
 impl Waiter {
     pub fn new(namespace: &str, key: &str, intent: Intent) -> Arc<Self> {
         Arc::new(Self {
-            key: [namespace, key].concat_compact().as_str().into(),
+            key: (CompactString::new(namespace) + key).as_str().into(),
             namespace_len: namespace.len(),
             intent,
             status: Mutex::default(),

@@ -6,12 +6,8 @@ use redis::RedisConnectionInfo;
 
 use super::connection::{Address, Connector};
 use super::tls::Tls;
-use crate::duration::parse_duration;
 use crate::store::url::Topology;
 use crate::store::{StoreError, StoreUrl};
-
-/// As long as the default `ttl`, so that a default lease is not shortened.
-const DEFAULT_RECOVERY_PAUSE: Duration = Duration::from_secs(30);
 
 pub(super) struct RedisConfig {
     pub deployment: Deployment,
@@ -48,7 +44,7 @@ impl RedisConfig {
         let allows_eviction = url
             .take_parsed("eviction", "`allow` or `refuse`", either("allow", "refuse"))?
             .unwrap_or(false);
-        let recovery_pause = recovery_pause(&mut url)?;
+        let recovery_pause = Some(url.take_recovery_pause()?).filter(|pause| !pause.is_zero());
         let path = url.path.trim_end_matches('/').to_owned();
         let (deployment, database, default_port) = match topology {
             Topology::Single => (Deployment::Single, &*path, 6379),
@@ -87,16 +83,6 @@ fn replica_ack(url: &mut StoreUrl) -> Result<ReplicaAck, StoreError> {
             "`min_replicas` contradicts `replica_ack=off`; remove one of them",
         )),
     }
-}
-
-fn recovery_pause(url: &mut StoreUrl) -> Result<Option<Duration>, StoreError> {
-    let allowed = Duration::from_secs(1)..=Duration::from_hours(1);
-    let parse = |text: &str| {
-        let pause = parse_duration(text).ok();
-        pause.filter(|pause| pause.is_zero() || allowed.contains(pause))
-    };
-    let pause = url.take_parsed("recovery_pause", "from 1s to 1h, or 0s for none", parse)?;
-    Ok(Some(pause.unwrap_or(DEFAULT_RECOVERY_PAUSE)).filter(|pause| !pause.is_zero()))
 }
 
 fn sentinel(url: &mut StoreUrl, name: &str, tls: &Option<Tls>) -> Result<Deployment, StoreError> {

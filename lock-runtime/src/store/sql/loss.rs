@@ -13,13 +13,9 @@ use tokio::time::Instant;
 
 use super::database::{Database, SqlErrorKind};
 use super::transaction::{Durability, LeaseTransaction};
-use crate::duration::parse_duration;
 use crate::log;
+use crate::store::url::LONGEST_RECOVERY_PAUSE;
 use crate::store::{Client, StoreError, StoreToken, StoreUrl};
-
-/// As long as the default lease.
-const DEFAULT_PAUSE: Duration = Duration::from_secs(30);
-const LONGEST_PAUSE: Duration = Duration::from_hours(1);
 
 /// The key of the row whose `expires_at` is the end of the pause. Its queue is empty.
 const PAUSE_KEY: &str = "\0pause";
@@ -35,17 +31,8 @@ pub(super) struct RecoveryPause {
 impl RecoveryPause {
     /// Takes the `recovery_pause` parameter.
     pub fn take(url: &mut StoreUrl, client: &Client) -> Result<Self, StoreError> {
-        let length = url.take_parsed(
-            "recovery_pause",
-            "a duration of up to 1h, such as 30s",
-            |text| {
-                parse_duration(text)
-                    .ok()
-                    .filter(|length| *length <= LONGEST_PAUSE)
-            },
-        )?;
         Ok(Self {
-            length: length.unwrap_or(DEFAULT_PAUSE),
+            length: url.take_recovery_pause()?,
             client: client.clone(),
             highest_token: AtomicI64::new(0),
             ends: Mutex::new(Instant::now()),
@@ -122,6 +109,6 @@ impl RecoveryPause {
             // Holders whose leases were forgotten learn of it by renewing.
             self.client.reconnected();
         }
-        *ends = (now + length.min(LONGEST_PAUSE)).max(*ends);
+        *ends = (now + length.min(LONGEST_RECOVERY_PAUSE)).max(*ends);
     }
 }

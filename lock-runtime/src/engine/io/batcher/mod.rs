@@ -65,7 +65,7 @@ impl Batcher {
         Self { store, partitions }
     }
 
-    pub fn extend(&mut self, requests: impl IntoIterator<Item = Request>) {
+    pub fn extend(&mut self, requests: Vec<Request>) {
         for request in requests {
             let partition = self.store.partition(&request.key);
             self.partitions.entry(partition).or_default().push(request);
