@@ -92,9 +92,10 @@ pub use lock_macros::distributed_lock;
 /// | `db = self.pool` | A sqlx pool, or a reference to one | no transaction |
 /// | `bind = tx` | The body's name for its `&mut` [`Attempt`] | `tx` |
 /// | `attempts = 5` | The most attempts | no count |
-/// | `timeout = "2s"` | No retry is planned after this long | `"10s"` |
+/// | `timeout = "2s"` | Bounds the waits for a turn and a connection, and the retries | `"10s"` |
 /// | `key = "account:{id}"` | Callers in this process with the same key take turns | none |
-/// | `isolation = "serializable"` | Or `"repeatable read"` | `"read committed"` |
+/// | `batch` | Callers with the same `key` and pool share one transaction. Needs `db` and `key` | off |
+/// | `isolation = "serializable"` | Or `"repeatable read"`, or `"read committed"` | read committed, or a stricter default of the database |
 pub use lock_macros::optimistic_update;
 
 /// Lets an [`Attempt`] load, save, insert and delete a struct that also derives `sqlx::FromRow`.
@@ -102,6 +103,7 @@ pub use lock_macros::optimistic_update;
 /// | Attribute | On | Meaning |
 /// |---|---|---|
 /// | `#[versioned(table = "accounts")]` | the struct | The table, or `schema.table` |
+/// | `#[versioned(insert_only)]` | the struct | It has no version, and can be inserted and loaded, but not saved |
 /// | `#[versioned(id)]` | fields | The id, in place of `id`. Several make a tuple |
 /// | `#[versioned(version)]` | a field | The version, in place of `version` |
 /// | `#[versioned(readonly)]` | fields | Loaded, but never written |
@@ -131,6 +133,8 @@ pub mod __private {
     pub use crate::duration::parse_duration;
     use crate::observe::Origin;
     pub use crate::observe::Site;
+    #[cfg(all(feature = "sqlite", feature = "postgres", feature = "mysql"))]
+    pub use crate::store::once::query_number;
     pub use crate::store::open::open_bare;
     pub use crate::update::private::*;
 

@@ -40,6 +40,8 @@ pub use self::protocol::{
 };
 pub use self::queue::{Entry, Hold, Queue};
 pub use self::schema::Dialect;
+#[cfg(all(feature = "sqlite", feature = "postgres", feature = "mysql"))]
+pub(crate) use self::sql::once;
 pub(crate) use self::url::StoreUrl;
 
 /// A place that keeps lock queues. Register one with

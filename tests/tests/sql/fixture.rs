@@ -230,7 +230,13 @@ pub struct Bare {
 
 impl Bare {
     pub async fn open(url: &str) -> Self {
-        let (store, client, alive) = open_bare(url).await.unwrap();
+        // A shorter pause would shorten the hour-long leases in the replies.
+        let url = match (url.contains("recovery_pause"), url.contains('?')) {
+            (true, _) => url.to_owned(),
+            (false, true) => format!("{url}&recovery_pause=1h"),
+            (false, false) => format!("{url}?recovery_pause=1h"),
+        };
+        let (store, client, alive) = open_bare(&url).await.unwrap();
         let _alive = Box::new(alive);
         Self {
             store,

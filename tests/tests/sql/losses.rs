@@ -55,7 +55,11 @@ async fn fail_over<S: Replicate>(pair: Replicated<S>, url: String) {
     let lost = Instant::now();
     wait_for_pause(&holder).await;
     let kept = holder.ask("kept", RENEW).await;
-    assert_eq!(kept, Reply::Renewed { lease: HOUR });
+    assert_eq!(
+        kept,
+        Reply::Renewed { lease: PAUSE },
+        "it could outlast a pause"
+    );
 
     // This client never knew the old primary.
     let newcomer = open(&url).await;

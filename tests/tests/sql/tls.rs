@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use lock_runtime::__private::query_number;
 use lock_runtime::LockError;
 use lock_runtime::store::{Mode, Reply, Wakeup};
 use lock_tests::{Authority, MySql, Postgres, Settings, eventually};
@@ -110,11 +111,18 @@ async fn a_pinned_ca_is_the_only_one_trusted() {
     if let Some(input) = child_input() {
         let (trusted, pinned) = input.split_once(' ').unwrap();
         take(&connect(trusted).await.unwrap(), "key").await;
-        let error = connect(pinned).await.unwrap_err().to_string();
-        return assert!(
-            error.contains("UnknownIssuer") || error.contains("BadSignature"),
-            "{error}"
-        );
+        let as_lockctl = |url| query_number(url, "SELECT -2147483649".to_owned());
+        assert_eq!(as_lockctl(trusted).await.unwrap(), -2_147_483_649);
+        for error in [
+            connect(pinned).await.unwrap_err().to_string(),
+            as_lockctl(pinned).await.unwrap_err().to_string(),
+        ] {
+            assert!(
+                error.contains("UnknownIssuer") || error.contains("BadSignature"),
+                "{error}"
+            );
+        }
+        return;
     }
     // The server's certificate is from a CA that the child's system trusts.
     let (public, private) = (Authority::new(), Authority::new());
@@ -161,5 +169,27 @@ async fn required_tls_does_not_fall_back_to_plain_text() {
                 "{error}"
             );
         }
+    }
+}
+
+#[tokio::test]
+async fn under_the_systems_roots_the_name_is_checked_too() {
+    if let Some(url) = child_input() {
+        let error = connect(&url).await.unwrap_err().to_string();
+        return assert!(error.contains("not valid for name"), "{error}");
+    }
+    let public = Authority::for_names("DNS:another.example");
+    let settings = Settings::new().tls(&public);
+    let postgres = Db::on_postgres(Postgres::with(settings.clone()).into());
+    let mysql = Db::on_mysql(MySql::with(settings).into());
+    for (url, variable) in [
+        (format!("{}?sslmode=verify-ca", postgres.url), ""),
+        (format!("{}?sslmode=verify-ca", mysql.url), ""),
+        (format!("{}?sslmode=require", postgres.url), "system"),
+        (postgres.url.clone(), "system"),
+    ] {
+        let mut launcher = Command::new("env");
+        launcher.env("SSL_CERT_FILE", public.ca_file());
+        run_as_child(launcher.env("PGSSLROOTCERT", variable), &url);
     }
 }

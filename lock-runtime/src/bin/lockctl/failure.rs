@@ -5,7 +5,7 @@ use std::io;
 use std::process::ExitCode;
 
 use lock_runtime::LockError;
-use lock_runtime::store::StoreError;
+use lock_runtime::store::{StoreError, StoreErrorKind};
 
 use crate::list::printable;
 
@@ -28,11 +28,9 @@ pub enum Failure {
     #[error("cannot run {program:?}: {cause}")]
     Start { program: OsString, cause: io::Error },
     #[error(transparent)]
-    Table(StoreError),
-    #[error(transparent)]
     Lock(#[from] LockError),
     #[error(transparent)]
-    Database(#[from] sqlx::Error),
+    Store(#[from] StoreError),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -43,11 +41,11 @@ impl Failure {
         eprintln!("lockctl: {}", printable(&self.to_string()));
         ExitCode::from(match self {
             Self::NothingToRevoke(_) | Self::NothingToReset { .. } | Self::Io(_) => 1,
-            Self::Database(sqlx::Error::Configuration(_)) => 2,
-            Self::Database(_) | Self::Lock(LockError::Backend { .. }) => 69,
+            Self::Store(error) if error.kind() == StoreErrorKind::Misconfigured => 2,
+            Self::Store(_) | Self::Lock(LockError::Backend { .. }) => 69,
             Self::Lock(LockError::Busy { .. }) => 75,
             Self::Lock(LockError::Lost { .. }) => 76,
-            Self::NoUrl | Self::NoDatabase | Self::Table(_) | Self::Lock(_) => 2,
+            Self::NoUrl | Self::NoDatabase | Self::Lock(_) => 2,
             Self::Start { cause, .. } if cause.kind() == io::ErrorKind::NotFound => 127,
             Self::Start { .. } => 126,
         })

@@ -1,8 +1,8 @@
 //! `lockctl reset-fence`: forget a token that no holder of its key can reach.
 
 use clap::Args;
+use lock_runtime::__private::query_number;
 use lock_runtime::store::Dialect;
-use sqlx::{AssertSqlSafe, Connection, MySqlConnection, PgConnection, Row, SqliteConnection};
 
 use crate::failure::Failure;
 
@@ -24,22 +24,7 @@ pub async fn reset(args: ResetArgs, store_url: Option<String>) -> Result<String,
     let url = db.or(store_url).ok_or(Failure::NoDatabase)?;
     let scheme = url.split(':').next().unwrap_or_default();
     let dialect: Dialect = scheme.parse().map_err(|_| Failure::NoDatabase)?;
-    let sql = sqlx::raw_sql(AssertSqlSafe(dialect.reset_fence(&key, token)));
-    macro_rules! run_on {
-        ($connection:ty) => {{
-            let mut connection = <$connection>::connect(&url).await?;
-            let mut transaction = connection.begin().await?;
-            let rows = sql.fetch_all(&mut *transaction).await?;
-            transaction.commit().await?;
-            rows.first().ok_or(sqlx::Error::RowNotFound)?.try_get(0)?
-        }};
-    }
-    let changed: i64 = match dialect {
-        Dialect::Postgres => run_on!(PgConnection),
-        Dialect::MySql => run_on!(MySqlConnection),
-        Dialect::Sqlite => run_on!(SqliteConnection),
-        _ => return Err(Failure::NoDatabase),
-    };
+    let changed = query_number(&url, dialect.reset_fence(&key, token)).await?;
     match changed {
         0 => Err(Failure::NothingToReset { key, token }),
         _ => Ok(format!("reset the fence of {key:?}\n")),

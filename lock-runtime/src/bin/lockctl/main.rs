@@ -94,9 +94,7 @@ async fn execute(Cli { store, command }: Cli) -> Result<ExitCode, Failure> {
             holds => format!("revoked {holds} hold(s) of {key:?}\n"),
         },
         Command::ResetFence(args) => fence::reset(args, store.url).await?,
-        Command::Schema { dialect, table } => {
-            dialect.schema(&table).map_err(Failure::Table)? + dialect.fence_schema()
-        }
+        Command::Schema { dialect, table } => dialect.schema(&table)? + dialect.fence_schema(),
     };
     match io::stdout().write_all(output.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),

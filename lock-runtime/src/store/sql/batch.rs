@@ -254,6 +254,9 @@ impl<'a, D: Database> Execution<'a, D> {
                 *wakeup = self.wakeup;
                 self.store.pool.database.expect_wakeups();
             }
+            if let Reply::Granted { lease, .. } | Reply::Renewed { lease } = &mut reply {
+                *lease = self.store.pool.loss.trusted(*lease);
+            }
             // The pause may have begun with the very connection that brought this grant.
             let is_grant = matches!(reply, Reply::Granted { .. });
             let error = is_grant.then(|| self.store.grant_error()).flatten();

@@ -43,6 +43,14 @@ impl RecoveryPause {
         self.highest_token.fetch_max(token.get(), Relaxed);
     }
 
+    /// How much of a lease a holder may rely on. It must not outlast the pause that follows a loss.
+    pub fn trusted(&self, lease: Duration) -> Duration {
+        match self.length {
+            Duration::ZERO => lease,
+            pause => lease.min(pause),
+        }
+    }
+
     /// The answer to an acquire, while the pause lasts.
     pub fn error(&self) -> Option<StoreError> {
         let left = self.left()?;

@@ -23,6 +23,8 @@ mod key_group;
 mod loss;
 #[cfg(feature = "mysql")]
 pub(super) mod mysql;
+#[cfg(all(feature = "sqlite", feature = "postgres", feature = "mysql"))]
+pub(crate) mod once;
 mod pool;
 #[cfg(feature = "postgres")]
 pub(super) mod postgres;

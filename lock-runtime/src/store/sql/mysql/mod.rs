@@ -11,7 +11,7 @@ use sqlx::error::DatabaseError;
 use sqlx::mysql::{MySqlConnectOptions, MySqlDatabaseError};
 use sqlx::{AssertSqlSafe, Connection, MySqlConnection};
 
-use self::options::MySqlOptions;
+pub(super) use self::options::MySqlOptions;
 use super::database::{Database, LeaseRow, SqlErrorKind, table_name};
 use super::loss::RecoveryPause;
 use super::pool::IDLE_LIMIT;

@@ -7,7 +7,7 @@ use crate::store::sql::server::Servers;
 use crate::store::sql::tls::{Destination, Protocol, TlsMode, TlsOptions, Tunnel};
 use crate::store::{StoreError, StoreUrl};
 
-pub(super) struct MySqlOptions {
+pub(in crate::store::sql) struct MySqlOptions {
     pub servers: Servers<MySqlConnectOptions>,
     /// Present if a CA is pinned.
     tunnel: Option<Tunnel>,
@@ -91,7 +91,7 @@ fn secured(mut options: MySqlConnectOptions, tls: &TlsOptions) -> MySqlConnectOp
     if let Some(key) = &tls.key {
         options = options.ssl_client_key(key);
     }
-    options.ssl_mode(match tls.mode {
+    options.ssl_mode(match tls.mode() {
         Some(TlsMode::Disable) => MySqlSslMode::Disabled,
         Some(TlsMode::Prefer) | None => MySqlSslMode::Preferred,
         Some(TlsMode::Require) => MySqlSslMode::Required,

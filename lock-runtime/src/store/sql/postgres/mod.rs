@@ -17,7 +17,7 @@ use sqlx::postgres::{PgConnectOptions, PgRow};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, PgConnection, PgExecutor, Row as _};
 
 use self::listener::Listener;
-use self::options::PostgresOptions;
+pub(super) use self::options::PostgresOptions;
 use self::statement::{FETCH_ANSWER, WriteStatement, read_answer};
 use super::database::{Database, LeaseRow, SqlErrorKind};
 use super::loss::RecoveryPause;

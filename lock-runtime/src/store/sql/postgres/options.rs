@@ -10,7 +10,7 @@ use super::super::tls::{Destination, Protocol, TlsMode, TlsOptions, Tunnel};
 use crate::store::schema::Tables;
 use crate::store::{Dialect, StoreError, StoreUrl};
 
-pub(super) struct PostgresOptions {
+pub(in crate::store::sql) struct PostgresOptions {
     pub servers: Servers<PgConnectOptions>,
     /// Present if a CA is pinned.
     tunnel: Option<Tunnel>,
@@ -52,7 +52,7 @@ impl PostgresOptions {
         let tunnel = tls.tunnel()?;
         let hostaddr = url.take("hostaddr").or(std::env::var("PGHOSTADDR").ok());
         let hostaddr = hostaddr.filter(|address| !address.is_empty());
-        let mode = tls.mode.map(|mode| match mode {
+        let mode = tls.mode().map(|mode| match mode {
             TlsMode::Disable => "disable",
             TlsMode::Prefer => "prefer",
             TlsMode::Require => "require",

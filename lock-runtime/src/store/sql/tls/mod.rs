@@ -41,7 +41,7 @@ pub(super) enum TlsMode {
 /// The TLS parameters, in the spellings of libpq, MySQL and sqlx.
 pub(super) struct TlsOptions {
     /// `None` leaves it to the driver.
-    pub mode: Option<TlsMode>,
+    mode: Option<TlsMode>,
     /// A path, or [`SYSTEM_ROOTS`].
     ca: Option<String>,
     pub certificate: Option<String>,
@@ -73,7 +73,6 @@ impl TlsOptions {
             // Whoever names a CA means the server's certificate to be checked.
             mode: match (mode, ca.as_deref()) {
                 (Some(TlsMode::Disable), _) => mode,
-                // Anyone can get a certificate from a public CA, so only its name proves anything.
                 (_, Some(SYSTEM_ROOTS)) => Some(TlsMode::VerifyFull),
                 (None, Some(_)) => Some(TlsMode::VerifyFull),
                 (Some(TlsMode::Prefer | TlsMode::Require), Some(_)) => Some(TlsMode::VerifyCa),
@@ -111,11 +110,25 @@ impl TlsOptions {
         let mode = self
             .mode
             .or(variable("PGSSLMODE").and_then(|mode| tls_mode(&mode).ok()));
-        if self.ca.is_none() && mode >= Some(TlsMode::Require) {
-            self.ca = variable("PGSSLROOTCERT");
-            self.demand(mode.max(self.ca_file().map(|_| TlsMode::VerifyCa)))?;
+        let ca = variable("PGSSLROOTCERT");
+        let is_wanted = match ca.as_deref() {
+            Some(SYSTEM_ROOTS) => mode != Some(TlsMode::Disable),
+            _ => mode >= Some(TlsMode::Require),
+        };
+        if self.ca.is_none() && is_wanted {
+            self.ca = ca;
+            self.demand(mode.max(self.ca.as_ref().map(|_| TlsMode::VerifyCa)))?;
         }
         Ok(())
+    }
+
+    /// The mode to connect in. Anyone can get a certificate from one of the system's CAs, so
+    /// without a pinned CA only a check of the name proves anything.
+    pub fn mode(&self) -> Option<TlsMode> {
+        match (self.mode, self.ca_file()) {
+            (Some(TlsMode::VerifyCa), None) => Some(TlsMode::VerifyFull),
+            (mode, _) => mode,
+        }
     }
 
     /// The CA that alone is to be trusted, if there is one.
