@@ -183,13 +183,14 @@ async fn under_the_systems_roots_the_name_is_checked_too() {
     let postgres = Db::on_postgres(Postgres::with(settings.clone()).into());
     let mysql = Db::on_mysql(MySql::with(settings).into());
     for (url, variable) in [
-        (format!("{}?sslmode=verify-ca", postgres.url), ""),
-        (format!("{}?sslmode=verify-ca", mysql.url), ""),
-        (format!("{}?sslmode=require", postgres.url), "system"),
-        (postgres.url.clone(), "system"),
+        (format!("{}?sslmode=verify-ca", postgres.url), None),
+        (format!("{}?sslmode=verify-ca", mysql.url), None),
+        (format!("{}?sslmode=require", postgres.url), Some("system")),
+        (postgres.url.clone(), Some("system")),
     ] {
         let mut launcher = Command::new("env");
         launcher.env("SSL_CERT_FILE", public.ca_file());
-        run_as_child(launcher.env("PGSSLROOTCERT", variable), &url);
+        launcher.envs(variable.map(|roots| ("PGSSLROOTCERT", roots)));
+        run_as_child(&mut launcher, &url);
     }
 }
