@@ -317,3 +317,52 @@ async fn a_column_that_is_widened_under_a_warm_pool_costs_no_attempt() {
         .await;
     }
 }
+
+#[tokio::test]
+async fn a_batch_stores_enums_json_arrays_and_nulls_in_one_statement() {
+    #[derive(Clone, sqlx::Type)]
+    #[sqlx(type_name = "size")]
+    enum Size {
+        Large,
+    }
+
+    #[derive(sqlx::FromRow, lock_runtime::Versioned)]
+    #[versioned(table = "parcels", insert_only)]
+    struct Parcel {
+        id: i64,
+        size: Size,
+        #[sqlx(json(nullable))]
+        gifts: Option<Vec<u8>>,
+        seats: Vec<i32>,
+        note: Option<String>,
+    }
+
+    #[optimistic_update(db = pool, key = "parcels", batch)]
+    async fn ship(pool: &Pool, id: i64) -> AppResult<()> {
+        let mut stock: crate::Account = tx.load(1).await?;
+        tx.save(&mut stock).await?;
+        let gifts = (id % 2 == 0).then(|| vec![1]);
+        Ok(tx
+            .insert(&Parcel {
+                id,
+                size: Size::Large,
+                gifts,
+                seats: vec![1, 2],
+                note: None,
+            })
+            .await?)
+    }
+
+    let shop = Shop::open().await;
+    shop.run(
+        "CREATE TYPE size AS ENUM ('Large');
+         CREATE TABLE parcels (id int, size size, gifts json, seats int[], note varchar(9))",
+    )
+    .await;
+    shop.count_updates_of_accounts().await;
+    let calls = futures_util::future::try_join_all((0..20).map(|id| ship(&shop.pool, id)));
+    calls.await.unwrap();
+    let intact = "SELECT COUNT(*) FROM parcels WHERE gifts::text = '[1]' AND seats = '{1,2}'";
+    assert_eq!(shop.number(intact).await, 10);
+    assert!(shop.number("SELECT COUNT(*) FROM updates").await <= 10);
+}

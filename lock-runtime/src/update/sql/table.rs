@@ -120,6 +120,20 @@ impl Table {
         format!("INSERT INTO {table} ({columns}) VALUES {values}")
     }
 
+    /// Like [`insert`](Self::insert), but it stores nothing unless the condition holds.
+    pub(super) fn insert_if<DB: SqlRules>(
+        &self,
+        condition: &str,
+        rows: usize,
+        first: usize,
+    ) -> String {
+        let (table, columns) = (self.quoted::<DB>(), names::<DB>(self.inserted()));
+        let values = tuples::<DB>(rows, self.inserted().count(), first);
+        format!(
+            "INSERT INTO {table} ({columns}) SELECT * FROM (VALUES {values}) v WHERE {condition}"
+        )
+    }
+
     /// An update of one row, with parameters numbered from `first`.
     pub(super) fn update<DB: SqlRules>(&self, first: usize) -> String {
         let changes = equations::<DB>(self.updated(), first, ", ");

@@ -57,19 +57,18 @@ pub(super) async fn send<DB: SqlDatabase>(
             true => fitting_one_statement(rest),
             false => 1,
         });
-        let is_complete = match together {
-            [only] => {
-                let stored = link.execute(bind_all(only.sql(1), together)).await;
-                stored.map(|rows| rows == only.rows() as u64)
-            }
-            several if DB::DIALECT == Dialect::MySql => {
-                link.execute(as_block(several)).await.map(|_| true)
-            }
-            several => {
-                let answer = link.fetch_optional(as_query(several)).await;
-                answer.map(|row| row.is_some())
-            }
+        let (last, earlier) = together.split_last().expect("at least one change fits");
+        let (sql, expected_rows) = match (earlier, DB::DIALECT) {
+            ([], _) => (last.sql(1), Some(last.rows())),
+            (_, Dialect::MySql) => (as_block(together), None),
+            _ => (as_query(earlier, last), Some(last.rows())),
         };
+        let statement = Statement::of_fields(AssertSqlSafe(sql), |to| {
+            together.iter().try_for_each(|change| change.bind(to))
+        });
+        let stored = link.execute(statement).await;
+        let is_complete =
+            stored.map(|rows| expected_rows.is_none_or(|expected| rows == expected as u64));
         match is_complete {
             Ok(true) => {}
             Err(sqlx::Error::Database(error)) if error.is_unique_violation() => {
@@ -166,43 +165,42 @@ fn fitting_one_statement<DB: SqlDatabase>(changes: &[TableChange<'_, DB>]) -> us
 }
 
 /// One statement for MariaDB, which fails unless each change has matched as many rows as it should.
-fn as_block<DB: SqlDatabase>(changes: &[TableChange<'_, DB>]) -> Statement<DB> {
+fn as_block<DB: SqlDatabase>(changes: &[TableChange<'_, DB>]) -> String {
     let mut sql = "BEGIN NOT ATOMIC ".to_owned();
     for change in changes {
         let (change, rows) = (change.sql(1), change.rows());
         sql +=
             &format!("{change}; IF ROW_COUNT() <> {rows} THEN SIGNAL SQLSTATE '45000'; END IF; ");
     }
-    bind_all(sql + "END", changes)
+    sql + "END"
 }
 
-/// One statement for Postgres, which returns a row only if each change has matched as many rows as
-/// it should.
-fn as_query<DB: SqlDatabase>(changes: &[TableChange<'_, DB>]) -> Statement<DB> {
+/// One statement for Postgres. Its row count is that of the last change, which is made only if each
+/// earlier one has matched as many rows as it should.
+fn as_query<DB: SqlDatabase>(
+    earlier: &[TableChange<'_, DB>],
+    last: &TableChange<'_, DB>,
+) -> String {
     let (mut steps, mut checks, mut first) = (Vec::new(), Vec::new(), 1);
-    for (index, change) in changes.iter().enumerate() {
+    for (index, change) in earlier.iter().enumerate() {
         steps.push(format!(
             "lock_write_{index} AS ({} RETURNING 1)",
             change.sql(first)
         ));
+        // A subquery fails if it finds several rows, which is cheaper than counting them.
+        let count = if change.rows() == 1 { "1" } else { "count(*)" };
         checks.push(format!(
-            "(SELECT count(*) FROM lock_write_{index}) = {}",
+            "(SELECT {count} FROM lock_write_{index}) = {}",
             change.rows()
         ));
         first += change.parameters();
     }
-    let sql = format!(
-        "WITH {} SELECT 1 WHERE {}",
-        steps.join(", "),
-        checks.join(" AND ")
-    );
-    bind_all(sql, changes)
-}
-
-fn bind_all<DB: SqlDatabase>(sql: String, changes: &[TableChange<'_, DB>]) -> Statement<DB> {
-    Statement::of_fields(AssertSqlSafe(sql), |to| {
-        changes.iter().try_for_each(|change| change.bind(to))
-    })
+    let (steps, checks) = (steps.join(", "), checks.join(" AND "));
+    let last = match last {
+        TableChange::Update { .. } => format!("{} AND {checks}", last.sql(first)),
+        TableChange::Insert(_) => last.table().insert_if::<DB>(&checks, last.rows(), first),
+    };
+    format!("WITH {steps} {last}")
 }
 
 impl<DB: SqlDatabase> TableChange<'_, DB> {
