@@ -59,6 +59,7 @@ impl PostgresOptions {
             TlsMode::VerifyCa => "verify-ca",
             TlsMode::VerifyFull => "verify-full",
         });
+        let has_ca_file = tls.ca_file().is_some();
         let common = [
             ("sslmode", mode.map(str::to_owned)),
             ("sslrootcert", tls.ca_file().map(str::to_owned)),
@@ -79,7 +80,11 @@ impl PostgresOptions {
                     Some(url.path.clone()).filter(|name| !name.is_empty()),
                 ),
             ];
-            server(own.iter().chain(&common))
+            // sqlx would take `PGSSLROOTCERT=system` for the name of a file.
+            server(own.iter().chain(&common)).map(|options| match has_ca_file {
+                true => options,
+                false => options.ssl_root_cert_from_pem(Vec::new()),
+            })
         })?;
         url.finish()?;
         Ok(Self {
