@@ -29,6 +29,9 @@ pub trait SqlRules: Database {
     /// locks, and any write locks the whole database.
     const ROW_LOCK: Option<&str>;
 
+    /// Returns a row if any table has a trigger on `INSERT`.
+    const FIND_INSERT_TRIGGER: &str;
+
     /// Equal for options that lead to the same database.
     fn address(options: &ConnectOptionsOf<Self>) -> impl Hash;
 

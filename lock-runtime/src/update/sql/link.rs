@@ -66,10 +66,18 @@ pub(super) enum Health {
 impl Health {
     fn after(error: Option<&sqlx::Error>) -> Self {
         match error {
+            Some(sqlx::Error::Database(error)) if ends_session(&**error) => Self::Busy,
             None | Some(sqlx::Error::Database(_) | sqlx::Error::Encode(_)) => Self::Sound,
             Some(_) => Self::Busy,
         }
     }
+}
+
+/// SQLSTATE class 08 is a lost connection, and 57P is Postgres ending the session.
+fn ends_session(error: &dyn sqlx::error::DatabaseError) -> bool {
+    error
+        .code()
+        .is_some_and(|code| code.starts_with("08") || code.starts_with("57P"))
 }
 
 impl<DB: Control> Link<DB> {

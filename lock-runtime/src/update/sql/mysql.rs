@@ -35,6 +35,8 @@ impl SqlRules for MySql {
     const DIALECT: Dialect = Dialect::MySql;
     const QUOTE: &str = "`";
     const ROW_LOCK: Option<&str> = Some(" FOR UPDATE");
+    const FIND_INSERT_TRIGGER: &str = "SELECT 1 FROM information_schema.triggers \
+        WHERE trigger_schema = DATABASE() AND event_manipulation = 'INSERT' LIMIT 1";
 
     fn address(options: &MySqlConnectOptions) -> impl Hash {
         (

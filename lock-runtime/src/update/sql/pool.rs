@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::{Arc, LazyLock, Weak};
+use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -21,6 +22,8 @@ pub struct Capabilities {
     pub inserts_rows_together: bool,
     /// Whether one statement can change several tables, which saves round trips while rows are locked.
     pub combines_changes: bool,
+    /// Whether, at the default isolation level, reads miss what was committed after the first one.
+    pub reads_snapshots: bool,
 }
 
 impl Capabilities {
@@ -28,11 +31,14 @@ impl Capabilities {
         keeps_prepared_statements: true,
         inserts_rows_together: true,
         combines_changes: false,
+        reads_snapshots: false,
     };
 }
 
 pub(super) struct PoolFacts {
     pub capabilities: Capabilities,
+    /// When [`has_insert_triggers`] last looked, and what it found.
+    insert_triggers: Mutex<Option<(Instant, bool)>>,
     #[cfg(feature = "mysql")]
     pub transactional_tables: Mutex<hashbrown::HashSet<&'static str>>,
     /// Whether the last batch had to wait for the write lock.
@@ -65,6 +71,7 @@ pub(super) async fn acquire<DB: SqlDatabase>(pool: &Pool<DB>) -> sqlx::Result<Li
     let probe = async {
         Ok::<_, sqlx::Error>(Arc::new(PoolFacts {
             capabilities: Box::pin(DB::probe(&mut connection, &options)).await?,
+            insert_triggers: Mutex::default(),
             #[cfg(feature = "mysql")]
             transactional_tables: Mutex::default(),
             #[cfg(feature = "sqlite")]
@@ -73,6 +80,23 @@ pub(super) async fn acquire<DB: SqlDatabase>(pool: &Pool<DB>) -> sqlx::Result<Li
     };
     let facts = Arc::clone(facts_of(&options).get_or_try_init(|| probe).await?);
     Ok(Link::new(connection, facts))
+}
+
+/// Whether an insert may change other rows. A migration can add a trigger, so this looks again
+/// after a second.
+pub(super) async fn has_insert_triggers<DB: SqlDatabase>(
+    link: &mut Link<DB>,
+) -> sqlx::Result<bool> {
+    let known = *link.facts.insert_triggers.lock();
+    if let Some((_, found)) = known.filter(|(at, _)| at.elapsed() < Duration::from_secs(1)) {
+        return Ok(found);
+    }
+    let found = link
+        .fetch_optional(DB::FIND_INSERT_TRIGGER)
+        .await?
+        .is_some();
+    *link.facts.insert_triggers.lock() = Some((Instant::now(), found));
+    Ok(found)
 }
 
 fn facts_of(options: &Arc<impl Any + Send + Sync>) -> Arc<OnceCell<Arc<PoolFacts>>> {

@@ -21,6 +21,8 @@ impl SqlRules for Postgres {
     const QUOTE: &str = "\"";
     // The lock that the `UPDATE` will take. `FOR UPDATE` would also block foreign keys to the row.
     const ROW_LOCK: Option<&str> = Some(" FOR NO KEY UPDATE");
+    const FIND_INSERT_TRIGGER: &str = "SELECT 1 FROM pg_catalog.pg_trigger \
+        WHERE NOT tgisinternal AND tgtype & 4 <> 0 LIMIT 1";
 
     fn address(options: &PgConnectOptions) -> impl Hash {
         let database = options.get_database().unwrap_or(options.get_username());
@@ -76,7 +78,14 @@ impl Control for Postgres {
         })
     }
 
-    async fn probe(_: &mut PgConnection, options: &PgConnectOptions) -> sqlx::Result<Capabilities> {
+    async fn probe(
+        connection: &mut PgConnection,
+        options: &PgConnectOptions,
+    ) -> sqlx::Result<Capabilities> {
+        let level = connection
+            .fetch_one("SHOW default_transaction_isolation")
+            .await?;
+        let reads_snapshots = !level.try_get::<&str, _>(0)?.starts_with("read ");
         // What cannot be shown to be direct counts as pooled, which is slower but always right.
         let outcome = keeps_prepared_statements(options).await;
         tracing::debug!(
@@ -86,6 +95,7 @@ impl Control for Postgres {
         Ok(Capabilities {
             keeps_prepared_statements: outcome.unwrap_or(false),
             combines_changes: true,
+            reads_snapshots,
             ..Capabilities::USUAL
         })
     }

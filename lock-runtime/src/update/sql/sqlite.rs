@@ -32,6 +32,8 @@ impl SqlRules for Sqlite {
     // In double quotes, the name of a missing column would be read as a string.
     const QUOTE: &str = "`";
     const ROW_LOCK: Option<&str> = None;
+    const FIND_INSERT_TRIGGER: &str = "SELECT 1 FROM sqlite_master \
+        WHERE type = 'trigger' AND sql LIKE '%INSERT%' LIMIT 1";
 
     fn address(options: &SqliteConnectOptions) -> impl Hash {
         let file = options.get_filename();

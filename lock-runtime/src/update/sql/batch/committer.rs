@@ -7,7 +7,7 @@ use std::future::poll_fn;
 use std::mem;
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::time::{sleep, timeout};
 
@@ -18,6 +18,7 @@ use crate::update::UpdateError;
 use crate::update::attempt::Abort;
 use crate::update::hooks::Hooks;
 use crate::update::queue::share_turn;
+use crate::update::request::Isolation;
 use crate::update::retry::BACKOFF;
 use crate::update::sql::commit::commit;
 use crate::update::sql::database::Class;
@@ -105,7 +106,12 @@ impl<DB: SqlDatabase> Committer<DB> {
     }
 
     async fn begin(&mut self) -> Option<Link<DB>> {
-        let mut link = match pool::acquire(&self.queue.pool).await {
+        let pool = &self.queue.pool;
+        let patience = pool
+            .options()
+            .get_acquire_timeout()
+            .saturating_add(LONGEST_STEP);
+        let mut link = match timeout(patience, pool::acquire(pool)).await.ok()? {
             Ok(link) => link,
             Err(error) => {
                 let reason = error.to_string();
@@ -143,7 +149,13 @@ impl<DB: SqlDatabase> Committer<DB> {
 
     /// Returns when the batch has closed, with the transaction unless a body still has it.
     async fn run_bodies(&mut self, link: Link<DB>) -> Option<Box<Shared<DB>>> {
-        let batch = OpenBatch {
+        let reads_snapshot = match self.queue.id.isolation {
+            Isolation::Default => link.facts.capabilities.reads_snapshots,
+            Isolation::ReadCommitted => false,
+            Isolation::RepeatableRead | Isolation::Serializable => true,
+        };
+        let mut batch = OpenBatch {
+            last_admitted: CallId::MAX,
             shared: Some(Box::new(Shared::new(link, self.expects_failures))),
             running: None,
             since: None,
@@ -152,17 +164,19 @@ impl<DB: SqlDatabase> Committer<DB> {
             first_ended: None,
         };
         self.queue.with(|state| {
+            if reads_snapshot {
+                batch.last_admitted = state.next_id;
+            }
             state.batch = Some(batch);
             state.run_next();
         });
-        let mut patience = SLOW_BODY;
+        let (mut patience, last_start) = (SLOW_BODY, Instant::now() + LONGEST_STEP);
         while !patience.is_zero() && timeout(patience, closed(&self.queue)).await.is_err() {
             patience = self.queue.with(|state| {
                 let since = state.batch.as_ref().and_then(|batch| batch.since);
-                let left = SLOW_BODY
-                    .saturating_sub(since.map(|since| since.elapsed()).unwrap_or_default());
+                let left = SLOW_BODY.saturating_sub(since.unwrap_or(last_start).elapsed());
                 if left.is_zero() {
-                    state.close();
+                    state.evict();
                 }
                 left
             });

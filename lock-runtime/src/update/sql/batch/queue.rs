@@ -56,7 +56,7 @@ pub(super) struct QueueState<DB: SqlDatabase> {
     pub has_committer: bool,
     /// Woken when the batch closes.
     pub committer: Option<Waker>,
-    next_id: CallId,
+    pub next_id: CallId,
     to_wake: SmallVec<[Waker; 2]>,
 }
 
@@ -70,6 +70,8 @@ pub(super) struct OpenBatch<DB: SqlDatabase> {
     /// The calls whose bodies have ended, in that order.
     pub members: Vec<CallId>,
     pub most_calls: usize,
+    /// A call that arrives after the transaction's snapshot must not read from it.
+    pub last_admitted: CallId,
     pub first_ended: Option<Instant>,
 }
 
@@ -218,12 +220,22 @@ impl<DB: SqlDatabase> QueueState<DB> {
                 .as_ref()
                 .is_some_and(|shared| !shared.is_full());
         match self.waiting.first() {
-            Some(&next) if has_room => {
+            Some(&next) if has_room && next <= batch.last_admitted => {
                 (batch.running, batch.since) = (Some(next), Some(now));
                 self.move_to(next, CallStage::Running);
             }
             _ => self.close(),
         }
+    }
+
+    /// Closes the batch on a slow body. One that has the transaction, as it does between the rows of a
+    /// stream, must be dropped before the row locks are free.
+    pub fn evict(&mut self) {
+        let borrowed = self.batch.as_ref().filter(|batch| batch.shared.is_none());
+        if let Some(id) = borrowed.and_then(|batch| batch.running) {
+            self.call(id).is_stopped = true;
+        }
+        self.close();
     }
 
     /// Lets no more bodies run, and evicts the one that does. The committer takes over.

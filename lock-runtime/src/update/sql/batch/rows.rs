@@ -11,6 +11,7 @@ use super::{Member, watchdog};
 use crate::update::attempt::Abort;
 use crate::update::sql::history::RowName;
 use crate::update::sql::load::Read;
+use crate::update::sql::pool::has_insert_triggers;
 use crate::update::sql::words::Effect;
 use crate::update::sql::{Record, Snapshot, SqlDatabase, Storable, Table, Version};
 use crate::update::{Attempt, UpdateError};
@@ -73,10 +74,13 @@ impl<DB: SqlDatabase> Attempt<DB> {
             return;
         };
         let (is_first, is_direct) = (member.is_first, member.mode == RunMode::Direct);
+        let may_fire_triggers = member
+            .mind_triggers(matches!(effect, Effect::Insert(_)))
+            .await;
         let shared = member.shared();
         let caught_up = match effect {
             Effect::Transaction => return self.leave_batch().await,
-            Effect::Insert(target) if !is_direct => {
+            Effect::Insert(target) if !is_direct && !may_fire_triggers => {
                 let is_seen = |write: &Write<DB>| {
                     write.replaces.is_none() || mentions(target, write.row.table().bare_name())
                 };
@@ -311,14 +315,44 @@ impl<DB: SqlDatabase> Member<DB> {
         }
     }
 
+    /// Comes before a body sends anything, and says whether that may fire a trigger on an insert.
+    ///
+    /// Such a trigger may change cached rows. If an earlier body's insert is still deferred, this body
+    /// may have loaded one of them already, and its save would erase the change. So it runs again in
+    /// the next batch.
+    async fn mind_triggers(&mut self, will_insert: bool) -> bool {
+        let shared = self.shared();
+        let first_insert = shared
+            .writes
+            .iter()
+            .position(|write| write.replaces.is_none());
+        if !will_insert && first_insert.is_none() {
+            return false;
+        }
+        match has_insert_triggers(&mut shared.link).await {
+            Err(_) => self.stop(RunMode::Alone).await,
+            Ok(false) => false,
+            Ok(true) if first_insert.is_some_and(|first| first < shared.first_own_write) => {
+                self.stop(RunMode::Deferring).await
+            }
+            Ok(true) => {
+                shared.cache.clear();
+                true
+            }
+        }
+    }
+
     /// Sends the deferred writes if a read needs any of them, and says whether it did.
     async fn send_writes_if(&mut self, is_needed: impl Fn(&Write<DB>) -> bool) -> bool {
         let is_first = self.is_first;
+        let Some(last) = self.shared().writes.iter().rposition(is_needed) else {
+            return false;
+        };
+        self.mind_triggers(false).await;
         let shared = self.shared();
-        let sent = match shared.writes.iter().rposition(is_needed) {
-            None => return false,
-            Some(last) if last < shared.first_own_write => shared.send_earlier_writes().await,
-            Some(_) => shared.send_all_writes(!is_first).await,
+        let sent = match last < shared.first_own_write {
+            true => shared.send_earlier_writes().await,
+            false => shared.send_all_writes(!is_first).await,
         };
         if sent.is_err() {
             return self.stop(self.mode_after_refusal()).await;

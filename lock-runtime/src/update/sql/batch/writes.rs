@@ -9,6 +9,7 @@ use super::queue::CallId;
 use crate::store::Dialect;
 use crate::update::sql::history::RowName;
 use crate::update::sql::link::Link;
+use crate::update::sql::pool::has_insert_triggers;
 use crate::update::sql::statement::Statement;
 use crate::update::sql::versioned::Bound;
 use crate::update::sql::{Sink, Snapshot, SqlDatabase, Table};
@@ -49,7 +50,16 @@ pub(super) async fn send<DB: SqlDatabase>(
     link: &mut Link<DB>,
     writes: &[Write<DB>],
 ) -> Result<(), WriteRefusal> {
-    let changes = merge(writes, link.facts.capabilities.inserts_rows_together);
+    let mut changes = merge(writes, link.facts.capabilities.inserts_rows_together);
+    // An update writes every column, so after an insert it would erase what that one's trigger wrote.
+    let is_insert = |change: &TableChange<'_, DB>| matches!(change, TableChange::Insert(_));
+    if !changes.is_sorted_by_key(is_insert)
+        && has_insert_triggers(link)
+            .await
+            .map_err(|_| WriteRefusal::Other)?
+    {
+        changes.sort_by_key(is_insert);
+    }
     let mut rest = changes.as_slice();
     while !rest.is_empty() {
         let together;

@@ -4,6 +4,7 @@ use futures_util::TryStreamExt;
 use futures_util::future::join_all;
 use lock_runtime::{UpdateError, Versioned, optimistic_update};
 use sqlx::{Database, Executor};
+use tokio::sync::Notify;
 
 use super::super::{Db, Pool, Shop, order};
 use super::{Order, batched, between_sales, sell_on};
@@ -208,5 +209,86 @@ async fn a_batch_stays_within_the_limits_on_parameters_and_packets() {
             .await
             .unwrap();
         assert_eq!(deleted.rows_affected(), stored as u64);
+    }
+}
+
+#[tokio::test]
+async fn a_save_does_not_erase_what_a_trigger_on_an_earlier_insert_wrote() {
+    const REWARD: &str = "BEGIN UPDATE accounts SET balance = balance + 10 WHERE id = 1;";
+    const TRIGGER: &str = "CREATE TRIGGER reward AFTER INSERT ON orders FOR EACH ROW";
+    let shop = Shop::open().await;
+    shop.run(&match Db::NAME {
+        "PostgreSQL" => format!(
+            "CREATE FUNCTION reward() RETURNS trigger LANGUAGE plpgsql AS '{REWARD} RETURN NULL; END';
+             {TRIGGER} EXECUTE FUNCTION reward()"
+        ),
+        _ => format!("{TRIGGER} {REWARD} END"),
+    })
+    .await;
+    let call = |id: i64| {
+        batched(&shop.pool, move |tx| {
+            Box::pin(async move {
+                if id % 3 != 0 {
+                    let mut stock: Account = tx.load(1).await?;
+                    stock.balance -= 1;
+                    tx.save(&mut stock).await?;
+                }
+                match id % 3 {
+                    2 => order(tx, id).await?,
+                    _ => tx.insert(&Order { id }).await?,
+                }
+                Ok(())
+            })
+        })
+    };
+    join_all((0..6).map(call))
+        .await
+        .into_iter()
+        .for_each(Result::unwrap);
+    assert_eq!(shop.balance(1).await, 100 + 6 * 10 - 4);
+}
+
+#[tokio::test]
+async fn a_call_sees_what_was_committed_before_it_began() {
+    #[optimistic_update(db = pool, key = "late", batch, isolation = "repeatable read")]
+    async fn look(pool: &Pool, [loaded, gate]: &[Notify; 2], is_late: bool) -> AppResult<bool> {
+        tx.load::<Account>(1).await?;
+        let is_found = tx.load::<Order>(1).await.is_ok();
+        if !is_late && !is_found {
+            loaded.notify_one();
+            gate.notified().await;
+        }
+        Ok(is_found)
+    }
+
+    let (shop, signals) = (Shop::open().await, <[Notify; 2]>::default());
+    let late = async {
+        signals[0].notified().await;
+        order(&shop.pool, 1).await.unwrap();
+        signals[1].notify_one();
+        look(&shop.pool, &signals, true).await
+    };
+    assert!(
+        tokio::try_join!(look(&shop.pool, &signals, false), late)
+            .unwrap()
+            .1
+    );
+}
+
+#[tokio::test]
+async fn a_body_that_hangs_between_the_rows_of_a_stream_lets_go_of_the_row() {
+    let shop = Shop::open().await;
+    let hung = batched(&shop.pool, |tx| {
+        Box::pin(async move {
+            tx.load::<Account>(1).await?;
+            let mut rows = tx.fetch("SELECT id FROM accounts");
+            rows.try_next().await?;
+            std::future::pending::<AppResult<()>>().await
+        })
+    });
+    tokio::select! {
+        biased;
+        outcome = hung => panic!("{outcome:?}"),
+        left = super::sell(shop.pool.clone(), 1) => assert_eq!(left.unwrap(), 99),
     }
 }
