@@ -106,6 +106,7 @@ pub use lock_macros::optimistic_update;
 /// | `#[versioned(insert_only)]` | the struct | It has no version, and can be inserted and loaded, but not saved |
 /// | `#[versioned(id)]` | fields | The id, in place of `id`. Several make a tuple |
 /// | `#[versioned(version)]` | a field | The version, in place of `version` |
+/// | `#[versioned(column)]` | fields | Beside `#[sqlx(default)]`: the table has this column |
 /// | `#[versioned(readonly)]` | fields | Loaded, but never written |
 ///
 /// It honours sqlx's `rename`, `rename_all`, `skip`, `json` and `try_from`.

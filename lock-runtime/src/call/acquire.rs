@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use super::Rules;
 use super::lease::Waiters;
 use crate::clock::Moment;
-use crate::engine::{Engine, Event, Intent, RenewalPolicy, Stage, Status, Waiter};
+use crate::engine::{Engine, Event, Intent, RenewalPolicy, Stage, Waiter};
 use crate::error::{ErrorKind, LockError};
 use crate::store::StoreError;
 
@@ -135,7 +135,11 @@ impl HeldKeys {
         self.waiters.extend(waiters);
         self.engine.handle(Event::Enter(&self.waiters[first..]));
         for place in first..self.waiters.len() {
-            if let Err(refusal) = self.outcome(place, intent.pickup_time).await {
+            let outcome = match self.waiters.len() {
+                1 => self.waiters[0].outcome().await,
+                _ => Box::pin(self.await_one(place, intent.pickup_time)).await,
+            };
+            if let Err(refusal) = outcome {
                 let error = self.error(refusal, &self.waiters[place]);
                 self.engine.handle(Event::Leave(&self.waiters[place..]));
                 self.waiters.truncate(place);
@@ -146,24 +150,22 @@ impl HeldKeys {
     }
 
     /// Waits for one key, and meanwhile keeps the call's other keys from being taken back.
-    async fn outcome(&mut self, place: usize, pickup_time: Duration) -> Result<i64, ErrorKind> {
-        let outcome = |status: &mut Status| status.outcome.clone();
-        while self.waiters.len() > 1 {
+    async fn await_one(&mut self, place: usize, pickup: Duration) -> Result<i64, ErrorKind> {
+        loop {
             let now = Moment::now();
             if self.heartbeat_at <= now {
-                self.heartbeat_at = now + pickup_time / 4;
+                self.heartbeat_at = now + pickup / 4;
                 for waiter in &self.waiters {
-                    waiter.status().stage = Stage::PickUpBy(now + pickup_time);
+                    waiter.status().stage = Stage::PickUpBy(now + pickup);
                 }
             }
-            let pause = async { Box::pin(self.engine.io.sleep(self.heartbeat_at - now)).await };
+            let pause = async { self.engine.io.sleep(self.heartbeat_at - now).await };
             tokio::select! {
                 biased;
-                outcome = self.waiters[place].watch(outcome) => return outcome,
+                outcome = self.waiters[place].outcome() => return outcome,
                 () = pause => {}
             }
         }
-        self.waiters[place].watch(outcome).await
     }
 
     fn pick_up(&self, now: Moment) -> Result<(), LockError> {

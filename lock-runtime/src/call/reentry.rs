@@ -67,7 +67,7 @@ pub(super) async fn borrow(plan: &Plan) -> Result<(Vec<Borrowed>, Keys), LockErr
             let reason = "an enclosing call holds it without this `hold_at_least`; set it there";
             Err(ErrorKind::InvalidOption(reason.to_owned()))
         } else {
-            Box::pin(pass_gate(frame, waiter, plan)).await
+            pass_gate(frame, waiter, plan).await
         };
         borrowed.push(Borrowed {
             _gate_guard: passed.map_err(|kind| frame.own.error(kind, waiter))?,

@@ -67,7 +67,10 @@ impl Call {
         let (site, backend) = (plan.intent.origin.site(), &plan.engine.name);
         let mut waiting = PhaseSpan::wait(site, backend, &plan.keys[0]);
         let frame = async {
-            let (borrowed, missing) = reentry::borrow(plan).await?;
+            let (borrowed, missing) = match plan.intent.is_nested {
+                true => Box::pin(reentry::borrow(plan)).await?,
+                false => (Vec::new(), plan.keys.clone()),
+            };
             let own = HeldKeys::acquire(plan, &missing).await?;
             let mut waiters = own.waiters.clone();
             waiters.extend(borrowed.iter().map(|key| Arc::clone(&key.waiter)));

@@ -174,6 +174,7 @@ async fn callers_who_gave_up_during_an_outage_are_not_sent_after_it() {
         assert!(poll!(call).is_pending());
     }
     drop(calls);
+    sleep(ms(500)).await;
     let during = store.acquires();
     store.resume();
     locks.lock("live").run(async {}).await.unwrap();

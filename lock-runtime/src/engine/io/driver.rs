@@ -23,10 +23,6 @@ use crate::engine::state::{Event, Requests, State};
 use crate::observe;
 use crate::store::{Client, Request, Signal, Store, StoreError};
 
-/// Tokio's timers stand still while the machine is suspended, so the driver reads our own clock at
-/// least this often. That is also how soon it notices that its last user has gone.
-const LONGEST_SLEEP: Duration = Duration::from_millis(250);
-
 /// One connected store with its state machine. Every held lock keeps its engine running.
 pub(crate) struct Engine {
     /// The backend's name.
@@ -86,8 +82,13 @@ impl Engine {
                 false
             });
             if !requests.is_empty() {
-                self.outbox.lock().extend(requests);
-                self.wake_driver.notify_one();
+                let mut outbox = self.outbox.lock();
+                let was_empty = outbox.is_empty();
+                outbox.extend(requests);
+                drop(outbox);
+                if was_empty {
+                    self.wake_driver.notify_one();
+                }
             }
             requests = further;
         }
@@ -95,7 +96,7 @@ impl Engine {
 
     fn step(&self, event: Event<'_>, now: Moment) -> Requests {
         let mut state = self.state.lock();
-        let driver_wakes_by = state.due().min(now + LONGEST_SLEEP);
+        let driver_wakes_by = state.due();
         let effects = state.handle(event, now);
         if state.due() < driver_wakes_by {
             self.wake_driver.notify_one();
@@ -108,7 +109,8 @@ impl Engine {
         effects.requests
     }
 
-    /// Runs until nobody else has the engine, and the last release is over.
+    /// Runs until nobody else has the engine, and the last release is over. The state's scans wake it
+    /// often enough to notice that, and a suspend too, through which Tokio's timers stand still.
     async fn drive(self: &Arc<Self>, mut signals: UnboundedReceiver<Signal>) {
         let mut batcher = Batcher::new(Arc::clone(&self.store));
         let mut alarm = Moment::PAST;
@@ -127,19 +129,19 @@ impl Engine {
                 () = &mut sleep => {}
             }
             let now = Moment::now();
-            if self.read(State::due) <= now {
+            if alarm <= now {
                 self.handle(Event::Tick);
             }
             let requests = mem::take(&mut *self.outbox.lock());
             batcher.extend(requests);
-            let unsent = self.read(|state| batcher.send(now, |request| state.wants(request)));
+            let unsent = batcher.send(now, |request| self.read(|state| state.wants(request)));
             if !unsent.is_empty() {
                 self.handle(Event::Unsent(&unsent));
             }
             let due = self.read(State::due).min(batcher.due());
             // Moving a timer can cost a system call, so one that is early is left to fire.
-            if due < alarm || sleep.is_elapsed() {
-                alarm = due.min(now + LONGEST_SLEEP);
+            if due < alarm || alarm <= now || sleep.is_elapsed() {
+                alarm = due;
                 sleep.as_mut().reset(Instant::now() + (alarm - now));
             }
             // Other engines and the connections share this thread.

@@ -32,25 +32,24 @@ pub(crate) struct Effects {
 pub(super) struct Context {
     pub now: Moment,
     pub effects: Effects,
-    pub client: ClientId,
-    serial: u64,
+    last_owner: Owner,
     random: Rng,
 }
 
 impl Context {
     pub fn new(client: ClientId, mut random: Rng) -> Self {
+        let serial = random.u64(..);
         Self {
             now: Moment::PAST,
             effects: Effects::default(),
-            client,
-            serial: random.u64(..),
+            last_owner: Owner { client, serial },
             random,
         }
     }
 
-    pub fn new_serial(&mut self) -> u64 {
-        self.serial = self.serial.wrapping_add(1);
-        self.serial
+    pub fn new_owner(&mut self) -> Owner {
+        self.last_owner.serial = self.last_owner.serial.wrapping_add(1);
+        self.last_owner
     }
 
     /// Counts a failure, and returns the pause before the retry. The first may be only a stale

@@ -18,17 +18,15 @@ use super::effects::Context;
 use super::grant::Grant;
 use super::local_queue::LocalQueue;
 use super::pending::{InStore, PendingAcquire, PendingRelease};
-use super::{PICKUP_TIME, Stage, Timer, Waiter};
+use super::{Stage, Waiter};
 use crate::clock::Moment;
 use crate::error::ErrorKind;
 use crate::store::{Answer, Mode, Operation, Request, STORE_TIMEOUT, StoreError, StoreErrorKind};
 
 #[derive(Default)]
 pub(super) struct KeyState {
-    /// Its place among the state's timers, if it has one.
-    pub timer: Option<Timer>,
     pub queue: LocalQueue,
-    acquire: Option<Box<PendingAcquire>>,
+    acquire: Option<PendingAcquire>,
     grants: SmallVec<[Grant; 1]>,
     releases: SmallVec<[PendingRelease; 1]>,
 }
@@ -176,14 +174,13 @@ impl KeyState {
             let leaving = self.releases.iter().filter(|r| r.is_expected_soon());
             let ahead = self.held_as(terms.mode).chain(leaving.map(|r| r.mode));
             if terms.mode.admits(ahead) && self.acquire.is_none() {
-                self.acquire = Some(Box::new(PendingAcquire::new(terms, cx)));
+                self.acquire = Some(PendingAcquire::new(terms, cx));
             }
             if let Some(acquire) = &mut self.acquire {
                 if acquire.ask_at.is_some_and(|time| time <= cx.now) {
                     acquire.ask(first, cx);
                 }
-                // No answer needs a timer before the pickup time, so one timer serves a short call.
-                due = due.min(acquire.ask_at.unwrap_or(cx.now + PICKUP_TIME));
+                due = due.min(acquire.ask_at.unwrap_or(due));
             }
         }
         self.grants.iter().map(Grant::due).fold(due, Moment::min)

@@ -25,6 +25,10 @@ impl LocalQueue {
         self.waiters.front().map(|waiter| &**waiter)
     }
 
+    pub fn is_small(&self) -> bool {
+        self.waiters.capacity() <= 16
+    }
+
     pub fn due(&self) -> Moment {
         self.first().map_or(Moment::NEVER, |_| self.due)
     }

@@ -13,9 +13,10 @@ mod simulation;
 mod terms;
 mod waiter;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::mem;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fastrand::Rng;
 use hashbrown::HashMap;
@@ -31,11 +32,11 @@ use crate::store::{Answer, ClientId, Operation, Request, Signal, StoreError};
 
 /// The most timers that one tick serves, so that callers do not wait long for the mutex.
 const TIMERS_PER_TICK: usize = 512;
-/// Room for so few keys is not worth giving back.
+/// Most keys are released long before they are due, so a key gets a timer only if it is due before
+/// the next scan of all keys. This is the time between scans.
+const SCAN_EVERY: Duration = Duration::from_millis(250);
+/// Room for so few keys is kept for reuse: allocating on one thread and freeing on another is slow.
 const FEW_KEYS: usize = 1024;
-
-/// When it fires, and a serial number that tells it from others.
-type Timer = (Moment, u64);
 
 pub(crate) enum Event<'a> {
     /// Callers ask for their keys. Each must `Leave` later, whatever its outcome.
@@ -62,9 +63,12 @@ pub(crate) enum Event<'a> {
 }
 
 pub(crate) struct State {
-    keys: HashMap<Arc<str>, Box<KeyState>>,
-    /// One for each key, no later than the key is due. An early one only costs a look.
-    timers: BTreeMap<Timer, Arc<str>>,
+    /// Each with the time at which it is next due.
+    keys: HashMap<Arc<str>, (Moment, Box<KeyState>)>,
+    #[expect(clippy::vec_box, reason = "the boxes are what is reused")]
+    spare: Vec<Box<KeyState>>,
+    timers: BTreeSet<(Moment, Arc<str>)>,
+    next_scan: Moment,
     admission: Admission,
     cx: Context,
 }
@@ -82,7 +86,9 @@ impl State {
     pub fn new(client: ClientId, random: Rng) -> Self {
         Self {
             keys: HashMap::new(),
-            timers: BTreeMap::new(),
+            timers: BTreeSet::new(),
+            spare: Vec::new(),
+            next_scan: Moment::PAST,
             admission: Admission::All,
             cx: Context::new(client, random),
         }
@@ -131,7 +137,7 @@ impl State {
 
     /// When the next [`Event::Tick`] is needed.
     pub fn due(&self) -> Moment {
-        self.timers.keys().next().map_or(Moment::NEVER, |t| t.0)
+        self.timers.first().map_or(self.next_scan, |&(due, _)| due)
     }
 
     /// Whether anyone in this process holds or awaits the key.
@@ -144,7 +150,7 @@ impl State {
         let has_waiters = || {
             self.keys
                 .get(&request.key)
-                .is_some_and(|k| k.queue.first().is_some())
+                .is_some_and(|(_, k)| k.queue.first().is_some())
         };
         !matches!(request.operation, Operation::Acquire(_)) || has_waiters()
     }
@@ -153,14 +159,15 @@ impl State {
     /// is the end of the last such delay. One that lasts as long as its lease is left to the store.
     pub fn unfinished(&self, is_awaited: fn(&Waiter) -> bool) -> Option<Moment> {
         let keys = self.keys.values();
-        keys.filter_map(|key| key.unfinished(is_awaited)).max()
+        keys.filter_map(|(_, key)| key.unfinished(is_awaited)).max()
     }
 
     fn enter(&mut self, waiter: &Arc<Waiter>) {
         if let Some(refusal) = self.admission.refusal(waiter) {
             return self.cx.refuse(waiter, refusal);
         }
-        self.keys.entry(Arc::clone(&waiter.key)).or_default();
+        let new = || (Moment::NEVER, self.spare.pop().unwrap_or_default());
+        self.keys.entry(Arc::clone(&waiter.key)).or_insert_with(new);
         self.update(&waiter.key, |key, cx| key.enter(waiter, cx));
     }
 
@@ -176,13 +183,20 @@ impl State {
     }
 
     fn tick(&mut self) {
+        if self.next_scan <= self.cx.now {
+            self.next_scan = self.cx.now + SCAN_EVERY;
+            let soon = self
+                .keys
+                .iter()
+                .filter(|(_, (due, _))| *due < self.next_scan);
+            self.timers
+                .extend(soon.map(|(key, (due, _))| (*due, Arc::clone(key))));
+            self.keys.shrink_to(FEW_KEYS.max(4 * self.keys.len()));
+        }
         for _ in 0..TIMERS_PER_TICK {
-            if self.due() <= self.cx.now
-                && let Some((_, key)) = self.timers.pop_first()
-            {
-                self.update(&key, |key, _| key.timer = None);
-            } else {
-                break;
+            match self.timers.first() {
+                Some((due, key)) if *due <= self.cx.now => self.update(&Arc::clone(key), |_, _| ()),
+                _ => break,
             }
         }
     }
@@ -201,22 +215,23 @@ impl State {
 
     /// Changes a key's state, if it has one, and then does whatever has become due.
     fn update(&mut self, name: &str, change: impl FnOnce(&mut KeyState, &mut Context)) {
-        let Some((key, state)) = self.keys.get_key_value_mut(name) else {
+        let Some((key, (due, state))) = self.keys.get_key_value_mut(name) else {
             return;
         };
         change(state, &mut self.cx);
-        let (due, is_empty) = (state.advance(key, &mut self.cx), state.is_empty());
-        if let Some(timer) = state.timer.take_if(|timer| is_empty || due < timer.0) {
-            self.timers.remove(&timer);
+        let before = mem::replace(due, state.advance(key, &mut self.cx));
+        if before != *due && before < self.next_scan {
+            self.timers.remove(&(before, Arc::clone(key)));
         }
-        if is_empty {
-            self.keys.remove(name);
-            if self.keys.capacity() > FEW_KEYS.max(8 * self.keys.len()) {
-                self.keys.shrink_to(2 * self.keys.len());
-            }
-        } else if state.timer.is_none() {
-            let timer = *state.timer.insert((due, self.cx.new_serial()));
-            self.timers.insert(timer, Arc::clone(key));
+        if before != *due && *due < self.next_scan {
+            self.timers.insert((*due, Arc::clone(key)));
+        }
+        if state.is_empty()
+            && let Some((_, state)) = self.keys.remove(name)
+            && self.spare.len() < FEW_KEYS
+            && state.queue.is_small()
+        {
+            self.spare.push(state);
         }
     }
 }

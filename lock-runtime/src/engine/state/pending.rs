@@ -51,9 +51,8 @@ pub(super) enum InStore {
 
 impl PendingAcquire {
     pub fn new(terms: Terms, cx: &mut Context) -> Self {
-        let (client, serial) = (cx.client, cx.new_serial());
         Self {
-            owner: Owner { client, serial },
+            owner: cx.new_owner(),
             terms,
             ask_at: Some(cx.now),
             entry: InStore::Nothing,

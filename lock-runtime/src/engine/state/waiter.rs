@@ -106,6 +106,10 @@ impl Waiter {
         }
     }
 
+    pub fn outcome(&self) -> impl Future<Output = Result<i64, ErrorKind>> {
+        self.watch(|status| status.outcome.clone())
+    }
+
     pub fn wake(&self) {
         self.changed.notify_waiters();
     }

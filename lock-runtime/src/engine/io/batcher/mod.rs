@@ -42,6 +42,8 @@ struct Partition {
     in_flight: Vec<Batch>,
     /// The most requests that were waiting or in flight at once, lately.
     peak: usize,
+    /// When `calls` was last empty.
+    kept_up_at: Moment,
 }
 
 struct Batch {
@@ -75,19 +77,24 @@ impl Batcher {
     /// Starts every batch that may go, and returns the requests that were no longer wanted.
     pub fn send(&mut self, now: Moment, is_wanted: impl Fn(&Request) -> bool) -> Vec<Request> {
         let mut unsent = Vec::new();
-        let mut keep_if_wanted = |request| match is_wanted(&request) {
-            true => Some(request),
-            false => {
-                unsent.push(request);
-                None
-            }
-        };
         for partition in self.partitions.values_mut() {
+            // Only in a backlog have requests waited long enough for their callers to leave.
+            let has_backlog = partition.kept_up_at + STALLED_AFTER < now;
+            let mut keep_if_wanted = |request| {
+                if has_backlog && !is_wanted(&request) {
+                    unsent.push(request);
+                    return None;
+                }
+                Some(request)
+            };
             while let Some(requests) = partition.next_batch(&mut keep_if_wanted) {
                 if !requests.is_empty() {
                     let batch = Batch::new(Arc::clone(&self.store), requests.into(), now);
                     partition.in_flight.push(batch);
                 }
+            }
+            if partition.calls.is_empty() {
+                partition.kept_up_at = now;
             }
         }
         unsent

@@ -216,15 +216,13 @@ impl World {
                 self.end(served, Ending::Returned);
             } else if !self.messages.is_empty() {
                 self.deliver(0, Delivery::Intact);
-            } else if let Some(due) = self.states.iter().map(State::due).min()
-                && due < Moment::NEVER
-            {
+            } else if !self.states.iter().all(State::is_empty) {
+                let due = self.states.iter().map(State::due).min().unwrap();
                 self.pass(due - self.now);
             } else {
                 assert!(self.callers.is_empty(), "a caller was forgotten");
                 self.check_deadlines();
-                assert!(self.releasing.is_empty(), "a release was never reported");
-                return assert!(self.states.iter().all(State::is_empty));
+                return assert!(self.releasing.is_empty(), "a release was never reported");
             }
         }
         panic!("the states did not come to rest");
