@@ -181,7 +181,7 @@ pub async fn a_holder_whose_machine_was_suspended_takes_no_more_steps(site: Site
     let suspended = Instant::now();
     let _next = hold(locks.lock("key")).await;
     worker.tell_to_finish().await;
-    folder.write("gap", &suspended.elapsed().as_millis().to_string());
+    folder.write("gap", suspended.elapsed().as_millis().to_string());
     worker.process.thaw();
     assert_eq!(worker.event().await, Event::Lost);
 }
