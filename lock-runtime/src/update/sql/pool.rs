@@ -10,6 +10,7 @@ use sqlx::Pool;
 use tokio::sync::OnceCell;
 
 use super::SqlDatabase;
+use super::batch::versions::VersionChecks;
 use super::link::Link;
 
 /// What a pool's connections can do. It is found out once, at first use.
@@ -39,6 +40,7 @@ pub(super) struct PoolFacts {
     pub capabilities: Capabilities,
     /// When [`has_insert_triggers`] last looked, and what it found.
     insert_triggers: Mutex<Option<(Instant, bool)>>,
+    pub versions: VersionChecks,
     #[cfg(feature = "mysql")]
     pub transactional_tables: Mutex<hashbrown::HashSet<&'static str>>,
     /// Whether the last batch had to wait for the write lock.
@@ -72,6 +74,7 @@ pub(super) async fn acquire<DB: SqlDatabase>(pool: &Pool<DB>) -> sqlx::Result<Li
         Ok::<_, sqlx::Error>(Arc::new(PoolFacts {
             capabilities: Box::pin(DB::probe(&mut connection, &options)).await?,
             insert_triggers: Mutex::default(),
+            versions: VersionChecks::default(),
             #[cfg(feature = "mysql")]
             transactional_tables: Mutex::default(),
             #[cfg(feature = "sqlite")]

@@ -144,6 +144,11 @@ impl Table {
         )
     }
 
+    /// A select that takes a row's id and version.
+    pub(super) fn select_revision<DB: SqlRules>(&self) -> String {
+        self.select::<DB>(&self.expected::<DB>(1))
+    }
+
     /// A select that takes the ids of `rows` rows.
     pub(super) fn select_several<DB: SqlRules>(&self, rows: usize) -> String {
         let ids = tuples::<DB>(rows, self.ids().count(), 1);

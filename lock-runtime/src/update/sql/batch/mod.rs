@@ -19,6 +19,7 @@ mod member;
 mod queue;
 mod rows;
 mod shared;
+pub(super) mod versions;
 mod watchdog;
 mod writes;
 

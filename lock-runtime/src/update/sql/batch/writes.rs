@@ -41,6 +41,8 @@ enum TableChange<'a, DB: SqlDatabase> {
     Update {
         before: &'a dyn Snapshot<DB>,
         last: &'a Write<DB>,
+        /// Whether it stands for several saves.
+        is_merged: bool,
     },
     Insert(Vec<&'a Write<DB>>),
 }
@@ -50,7 +52,15 @@ pub(super) async fn send<DB: SqlDatabase>(
     link: &mut Link<DB>,
     writes: &[Write<DB>],
 ) -> Result<(), WriteRefusal> {
-    let mut changes = merge(writes, link.facts.capabilities.inserts_rows_together);
+    let versions = &link.facts.versions;
+    let merges_saves = !writes
+        .iter()
+        .any(|write| write.replaces.is_some() && versions.is_rewritten(write.name.table));
+    let mut changes = merge(
+        writes,
+        link.facts.capabilities.inserts_rows_together,
+        merges_saves,
+    );
     // An update writes every column, so after an insert it would erase what that one's trigger wrote.
     let is_insert = |change: &TableChange<'_, DB>| matches!(change, TableChange::Insert(_));
     if !changes.is_sorted_by_key(is_insert)
@@ -63,10 +73,12 @@ pub(super) async fn send<DB: SqlDatabase>(
     let mut rest = changes.as_slice();
     while !rest.is_empty() {
         let together;
-        (together, rest) = rest.split_at(match link.facts.capabilities.combines_changes {
-            true => fitting_one_statement(rest),
-            false => 1,
-        });
+        (together, rest) = rest.split_at(
+            match link.facts.capabilities.combines_changes && merges_saves {
+                true => fitting_one_statement(rest),
+                false => 1,
+            },
+        );
         let (last, earlier) = together.split_last().expect("at least one change fits");
         let (sql, expected_rows) = match (earlier, DB::DIALECT) {
             ([], _) => (last.sql(1), Some(last.rows())),
@@ -87,6 +99,32 @@ pub(super) async fn send<DB: SqlDatabase>(
             Ok(false) | Err(_) => return Err(WriteRefusal::Other),
         }
     }
+    check_versions(link, &changes).await
+}
+
+/// Refuses the writes if a row that was saved several times is not at its last version.
+async fn check_versions<DB: SqlDatabase>(
+    link: &mut Link<DB>,
+    changes: &[TableChange<'_, DB>],
+) -> Result<(), WriteRefusal> {
+    for change in changes {
+        let table = change.table();
+        if let TableChange::Update {
+            last,
+            is_merged: true,
+            ..
+        } = change
+            && link.facts.versions.is_due(table.name)
+        {
+            let select = Statement::of_fields(AssertSqlSafe(table.select_revision::<DB>()), |to| {
+                bind(&*last.row, table.ids().chain(table.versions()), to)
+            });
+            let found = link.fetch_optional(select).await;
+            let found = found.map_err(|_| WriteRefusal::Other)?;
+            link.facts.versions.note(table.name, found.is_some());
+            found.ok_or(WriteRefusal::Other)?;
+        }
+    }
     Ok(())
 }
 
@@ -98,7 +136,7 @@ pub(super) async fn find_duplicates<DB: SqlDatabase>(
 ) -> sqlx::Result<Vec<CallId>> {
     let mut taken = HashSet::new();
     let mut calls = Vec::new();
-    for change in merge(writes, true) {
+    for change in merge(writes, true, true) {
         let table = change.table();
         let TableChange::Insert(inserts) = change else {
             continue;
@@ -126,6 +164,7 @@ pub(super) async fn find_duplicates<DB: SqlDatabase>(
 fn merge<DB: SqlDatabase>(
     writes: &[Write<DB>],
     inserts_together: bool,
+    merges_saves: bool,
 ) -> Vec<TableChange<'_, DB>> {
     let mut changes = Vec::new();
     let mut updates: HashMap<&RowName, usize> = HashMap::new();
@@ -135,10 +174,13 @@ fn merge<DB: SqlDatabase>(
         let next = changes.len();
         if let Some(before) = write.replaces.as_deref() {
             match changes.get_mut(*updates.entry(&write.name).or_insert(next)) {
-                Some(TableChange::Update { last, .. }) => *last = write,
+                Some(TableChange::Update {
+                    last, is_merged, ..
+                }) if merges_saves => (*last, *is_merged) = (write, true),
                 _ => changes.push(TableChange::Update {
                     before,
                     last: write,
+                    is_merged: false,
                 }),
             }
             continue;
@@ -257,7 +299,7 @@ impl<DB: SqlDatabase> TableChange<'_, DB> {
     fn bind(&self, to: &mut Sink<'_, DB>) -> Bound {
         let table = self.table();
         match self {
-            Self::Update { before, last } => {
+            Self::Update { before, last, .. } => {
                 bind(&*last.row, table.updated(), to)?;
                 bind(*before, table.ids().chain(table.versions()), to)
             }

@@ -292,3 +292,27 @@ async fn a_body_that_hangs_between_the_rows_of_a_stream_lets_go_of_the_row() {
         left = super::sell(shop.pool.clone(), 1) => assert_eq!(left.unwrap(), 99),
     }
 }
+
+#[tokio::test]
+async fn versions_are_not_used_twice_where_a_trigger_sets_them() {
+    let shop = Shop::open().await;
+    shop.run(match Db::NAME {
+        "SQLite" => "CREATE TRIGGER bump AFTER UPDATE ON accounts BEGIN UPDATE accounts SET version = OLD.version + 1 WHERE id = NEW.id; END",
+        "MySQL" => "CREATE TRIGGER bump BEFORE UPDATE ON accounts FOR EACH ROW SET NEW.version = OLD.version + 1",
+        _ => "CREATE FUNCTION bump() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.version = OLD.version + 1; RETURN NEW; END';
+              CREATE TRIGGER bump BEFORE UPDATE ON accounts FOR EACH ROW EXECUTE FUNCTION bump()",
+    })
+    .await;
+    for round in 1..=2 {
+        let sales = (0..20).map(|id| super::sell(shop.pool.clone(), 100 * round + id));
+        join_all(sales)
+            .await
+            .into_iter()
+            .for_each(|sale| assert!(sale.is_ok(), "{sale:?}"));
+        let version = shop.number("SELECT version FROM accounts WHERE id = 1");
+        assert_eq!(
+            (version.await, shop.orders().await),
+            (20 * round, 20 * round)
+        );
+    }
+}
