@@ -3,7 +3,7 @@
 //! A process keeps a deleted or replaced file open, and would not exclude those that open the new
 //! one. So each client checks after every statement that the path still leads to its file. To keep
 //! new clients out until the old ones have gone, it also keeps a shared lock on a hidden file
-//! beside the database, which records the inode that is in use and a [session](FileLock::session).
+//! beside the database, which records the file that is in use and a [session](FileLock::session).
 
 use std::fs::{self, File, Metadata, TryLockError};
 use std::io::{self, Read, Seek, Write};
@@ -27,11 +27,15 @@ const BACKOFF: Backoff = Backoff {
 /// How soon a holder is stopped if the hidden file was deleted too.
 const WATCH_EVERY: Duration = Duration::from_millis(100);
 
+/// A file's inode, and when it was created, in nanoseconds. While a client has no connection open,
+/// a new file may get the inode of the deleted one.
+type Identity = (u64, u128);
+
 /// The database file that a client has joined.
 #[derive(Clone)]
 pub(super) struct DatabaseFile {
     path: PathBuf,
-    inode: u64,
+    identity: Identity,
 }
 
 /// Keeps out the clients of any file that replaces ours, until it is dropped.
@@ -49,7 +53,7 @@ impl DatabaseFile {
         let metadata = fs::metadata(path).map_err(failed)?;
         let file = Self {
             path: path.to_owned(),
-            inode: inode(&metadata),
+            identity: identity(&metadata),
         };
         let mut lock = open_lock_file(path, &metadata).map_err(failed)?;
         let (started, mut jitter, mut failures) = (Instant::now(), Rng::new(), 0);
@@ -74,7 +78,7 @@ impl DatabaseFile {
     /// Fails if the path now leads to another file, or to none.
     pub fn verify(&self) -> sqlx::Result<()> {
         match fs::metadata(&self.path) {
-            Ok(metadata) if inode(&metadata) == self.inode => Ok(()),
+            Ok(metadata) if identity(&metadata) == self.identity => Ok(()),
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
             _ => Err(Refusal::Replaced(self.replaced()).into()),
         }
@@ -93,7 +97,7 @@ impl DatabaseFile {
 
     /// Takes the shared lock and returns the session, unless another file is in use.
     fn try_join(&self, lock: &mut File) -> io::Result<Option<u32>> {
-        let ours = format!("{} ", self.inode);
+        let ours = format!("{}:{} ", self.identity.0, self.identity.1);
         if is_locked(lock.try_lock())? {
             // Nobody else is there, so our file is the one.
             lock.set_len(0)?;
@@ -156,12 +160,40 @@ fn open_lock_file(database: &Path, metadata: &Metadata) -> io::Result<File> {
 }
 
 #[cfg(unix)]
-fn inode(metadata: &Metadata) -> u64 {
-    std::os::unix::fs::MetadataExt::ino(metadata)
+fn identity(metadata: &Metadata) -> Identity {
+    // Some file systems do not record it.
+    let created = metadata.created().unwrap_or(std::time::UNIX_EPOCH);
+    let created = created
+        .duration_since(std::time::UNIX_EPOCH)
+        .unwrap_or_default();
+    (
+        std::os::unix::fs::MetadataExt::ino(metadata),
+        created.as_nanos(),
+    )
 }
 
 /// Windows does not let anyone delete or replace a file that SQLite has open.
 #[cfg(not(unix))]
-fn inode(_: &Metadata) -> u64 {
-    0
+fn identity(_: &Metadata) -> Identity {
+    (0, 0)
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    /// Nothing has the old file open, so most file systems give its inode to the new one.
+    #[tokio::test]
+    async fn a_file_that_was_deleted_and_made_again_is_another() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("locks.db");
+        fs::write(&path, "").unwrap();
+        let (file, _lock) = DatabaseFile::join(&path).await.unwrap();
+        file.verify().unwrap();
+        // A file's creation time is only as fine as the kernel's tick.
+        sleep(Duration::from_millis(20)).await;
+        fs::remove_file(&path).unwrap();
+        fs::write(&path, "").unwrap();
+        assert!(file.verify().is_err());
+    }
 }
