@@ -26,9 +26,9 @@ use crate::store::{Answer, Mode, Operation, Request, STORE_TIMEOUT, StoreError, 
 #[derive(Default)]
 pub(super) struct KeyState {
     pub queue: LocalQueue,
-    acquire: Option<PendingAcquire>,
+    acquire: Option<Box<PendingAcquire>>,
     grants: SmallVec<[Grant; 1]>,
-    releases: SmallVec<[PendingRelease; 1]>,
+    releases: Vec<PendingRelease>,
 }
 
 impl KeyState {
@@ -174,7 +174,7 @@ impl KeyState {
             let leaving = self.releases.iter().filter(|r| r.is_expected_soon());
             let ahead = self.held_as(terms.mode).chain(leaving.map(|r| r.mode));
             if terms.mode.admits(ahead) && self.acquire.is_none() {
-                self.acquire = Some(PendingAcquire::new(terms, cx));
+                self.acquire = Some(Box::new(PendingAcquire::new(terms, cx)));
             }
             if let Some(acquire) = &mut self.acquire {
                 if acquire.ask_at.is_some_and(|time| time <= cx.now) {
